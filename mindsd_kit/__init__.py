@@ -1,0 +1,37 @@
+"""Training-free sparse attention for diffusers pipelines: `mindsd_kit.patch(pipe)`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from mindsd_kit.errors import MindsdError
+
+if TYPE_CHECKING:
+    from mindsd_kit import layers
+    from mindsd_kit.config import Config, load_config
+    from mindsd_kit.patching import patch, unpatch
+    from mindsd_kit.runtime import Report, SparseAttention
+
+__version__ = "0.1.0"
+__all__ = ["Config", "MindsdError", "Report", "SparseAttention", "layers", "load_config", "patch", "unpatch"]
+
+# Imported on first use, so that `mindsd --help` does not wait for torch.
+_HOMES = {
+    "Config": "config",
+    "load_config": "config",
+    "Report": "runtime",
+    "SparseAttention": "runtime",
+    "patch": "patching",
+    "unpatch": "patching",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "layers":
+        return import_module("mindsd_kit.layers")
+    if name in _HOMES:
+        return getattr(import_module(f"mindsd_kit.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'mindsd_kit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,52 @@
+"""The package's errors. Each is also the built-in type that a caller would catch."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class MindsdError(Exception):
+    """Base of every error that mindsd-kit raises on purpose."""
+
+
+class ArgumentError(MindsdError, ValueError):
+    """An argument has a value that cannot be honoured."""
+
+
+class ArgumentTypeError(MindsdError, TypeError):
+    """An argument has the wrong type."""
+
+
+class ConfigError(MindsdError, ValueError):
+    """A config is unreadable or invalid."""
+
+
+class BackendError(MindsdError, RuntimeError):
+    """A back end that was asked for by name cannot run the call."""
+
+
+class FallbackError(MindsdError, RuntimeError):
+    """With `strict: true`, a call would have fallen back to a slower path."""
+
+
+class UnsupportedModelError(MindsdError, TypeError):
+    """The object is not a model that can be patched."""
+
+
+def brief(value: object) -> str:
+    """A repr that stays short whatever the size of the value."""
+    printer = reprlib.Repr()
+    printer.maxstring = printer.maxother = 80
+    printer.maxlevel = 3
+    try:
+        return printer.repr(value)
+    except ValueError:  # Python refuses to print integers of thousands of digits.
+        return "a huge number"
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """The fix for a wrong name: the nearest valid one, then all of them."""
+    valid = list(choices)
+    nearest = difflib.get_close_matches(str(name)[:80].lower(), valid, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(valid)}"
