@@ -1,0 +1,53 @@
+"""The native CPU back end."""
+
+import torch
+
+from mindsd_kit.backends import native
+from mindsd_kit.plan import BlockPlan
+
+MIN_TOKENS = 1024
+
+
+def refusal(q: torch.Tensor, v: torch.Tensor) -> str | None:
+    if q.device.type != "cpu":
+        return f"it needs CPU tensors, not {q.device.type}"
+    if q.dtype not in native.DTYPES:
+        return f"it takes float32, float16 and bfloat16, not {q.dtype}"
+    if (size := max(q.shape[3], v.shape[3])) > native.MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {native.MAX_HEAD_SIZE}, not {size}"
+    return native.why_missing()
+
+
+def attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    plan: BlockPlan,
+    scale: float,
+    out: torch.Tensor,
+    lse: torch.Tensor,
+) -> None:
+    call = native.AttentionCall(
+        batch=q.shape[0],
+        heads=q.shape[1],
+        kv_heads=k.shape[1],
+        q_len=q.shape[2],
+        kv_len=k.shape[2],
+        head_size=q.shape[3],
+        value_size=v.shape[3],
+        q_block=plan.block_size[0],
+        kv_block=plan.block_size[1],
+        summary_size=plan.summary_size,
+        dtype=native.DTYPES.index(q.dtype),
+        scale=scale,
+        q=native.view(q),
+        k=native.view(k),
+        v=native.view(v),
+        out=native.view(out),
+        lse=native.view(lse),
+        block_mask=native.view(plan.block_mask),
+        q_order=native.view(plan.query_order),
+        kv_order=native.view(plan.key_order),
+        kv_lens=native.view(plan.key_lengths),
+    )
+    native.run(call)

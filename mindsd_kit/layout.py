@@ -1,0 +1,31 @@
+"""What each position of an attention sequence is."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+Grid = tuple[int, int, int]  # frames, height, width; the last varies fastest
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens: a grid of picture tokens, or text when there is no grid."""
+
+    length: int
+    grid: Grid | None = None
+
+    @classmethod
+    def of_grid(cls, grid: Grid) -> "Span":
+        return cls(math.prod(grid), grid)
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    spans: tuple[Span, ...]
+    key_mask: torch.Tensor | None = None  # bool [B or 1, S]: False marks padding
+    protect: torch.Tensor | None = None  # bool [B or 1, S]: tokens that stay exact, besides the text
+
+    @property
+    def length(self) -> int:
+        return sum(span.length for span in self.spans)

@@ -1,0 +1,71 @@
+"""The block plan: what a sparse method hands to a back end."""
+
+from dataclasses import dataclass
+
+import torch
+
+from mindsd_kit.errors import ArgumentError
+
+
+def block_count(tokens: int, block: int) -> int:
+    return (tokens + block - 1) // block
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    """Which key blocks each query block attends. Blocks are cut from the tokens after ordering.
+
+    The batch and head axes of the mask and the orders may have length 1, to be shared.
+    """
+
+    block_mask: torch.Tensor  # bool [B, N, query blocks, key blocks]
+    block_size: tuple[int, int]
+    query_order: torch.Tensor | None = None  # int64 [B, N, Sq]: the token at each position
+    key_order: torch.Tensor | None = None  # int64 [B, key heads, Sk]
+    key_lengths: torch.Tensor | None = None  # int64 [B]: ordered keys past this are padding
+    # If not 0, each group of this many keys in a skipped block acts as one key: its mean key and mean value,
+    # with log(count) added to the logit. Back ends compute the means.
+    summary_size: int = 0
+
+    def check_fits(self, q: torch.Tensor, k: torch.Tensor) -> None:
+        """Raise unless the plan has the shapes, types and device that `q` and `k` call for."""
+        (batch, heads, q_len, _), (_, key_heads, k_len, _) = q.shape, k.shape
+        q_block, k_block = self.block_size
+        if min(q_block, k_block) < 1 or self.summary_size < 0 or k_block % (self.summary_size or 1):
+            raise ArgumentError(
+                f"block_size={self.block_size} must be positive, and summary_size={self.summary_size} must divide it"
+            )
+        blocks = (block_count(q_len, q_block), block_count(k_len, k_block))
+        for name, dtype, shared_axes, own_axes in (
+            ("block_mask", torch.bool, (batch, heads), blocks),
+            ("query_order", torch.int64, (batch, heads), (q_len,)),
+            ("key_order", torch.int64, (batch, key_heads), (k_len,)),
+            ("key_lengths", torch.int64, (), (batch,)),
+        ):
+            tensor = getattr(self, name)
+            if tensor is None:
+                continue
+            if tensor.dtype != dtype or tensor.device != q.device:
+                raise ArgumentError(f"{name} is {tensor.dtype} on {tensor.device}; make it {dtype} on {q.device}")
+            leading, trailing = tensor.shape[: len(shared_axes)], tensor.shape[len(shared_axes) :]
+            if trailing != own_axes or any(n != 1 and n != full for n, full in zip(leading, shared_axes, strict=True)):
+                expected = ", ".join([*(f"{n} or 1" for n in shared_axes), *map(str, own_axes)])
+                raise ArgumentError(
+                    f"{name} has shape {list(tensor.shape)}, but {q_len} queries and {k_len} keys "
+                    f"in blocks of {q_block}×{k_block} need [{expected}]"
+                )
+
+    def work(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        """Query-key pairs that the plan computes, and that dense attention would, as a tensor on the device."""
+        batch, heads, q_len, _ = q.shape
+        mask = self.block_mask.expand(batch, heads, -1, -1)
+        lengths = self.key_lengths
+        if lengths is None:
+            lengths = torch.full((batch,), k.shape[2], device=mask.device)
+        q_block, k_block = self.block_size
+        queries = (q_len - q_block * torch.arange(mask.shape[2], device=mask.device)).clamp(max=q_block)
+        keys = (lengths[:, None] - k_block * torch.arange(mask.shape[3], device=mask.device)).clamp(0, k_block)
+        summaries = (keys + self.summary_size - 1) // self.summary_size if self.summary_size else 0 * keys
+        attending = (mask.sum(dim=1) * queries[:, None]).sum(dim=1)
+        computed = attending * keys + (heads * q_len - attending) * summaries
+        return torch.stack([computed.sum(), lengths.sum() * heads * q_len])

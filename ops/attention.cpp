@@ -1,0 +1,112 @@
+// Checks a call, picks the kernel, and shares the work among threads.
+#include <memory>
+
+#include "kernel.h"
+#include "parallel.h"
+
+namespace mindsd {
+namespace {
+
+constexpr int64_t kMaxExtent = int64_t{1} << 31;  // keeps every product of two extents within 64 bits
+constexpr int64_t kPackKeys = 256;                // keys per packing task
+constexpr int64_t kTasksPerThread = 32;           // enough that threads finish a round of heads together
+
+const Kernel* find_kernel(int64_t index) {
+  const Kernel* usable[3];
+  int64_t count = 0;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl"))
+    usable[count++] = &kAvx512Kernel;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &kAvx2Kernel;
+#endif
+  usable[count++] = &kBaselineKernel;
+  return index >= 0 && index < count ? usable[index] : nullptr;
+}
+
+bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+
+bool entries_within(const mindsd_tensor& tensor, int64_t batch, int64_t heads, int64_t length, int64_t high) {
+  if (!tensor.data) return true;
+  for (int64_t sample = 0; sample < (tensor.stride[0] ? batch : 1); ++sample)
+    for (int64_t head = 0; head < (tensor.stride[1] ? heads : 1); ++head)
+      for (int64_t i = 0; i < length; ++i)
+        if (!within(*at<int64_t>(tensor, sample, head, i), 0, high)) return false;
+  return true;
+}
+
+bool is_valid(const mindsd_attention& call) {
+  for (int64_t extent :
+       {call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len, call.q_block, call.kv_block, call.threads})
+    if (!within(extent, 1, kMaxExtent)) return false;
+  for (const mindsd_tensor* tensor : {&call.q, &call.k, &call.v, &call.out, &call.lse, &call.block_mask})
+    if (!tensor->data) return false;
+  return within(call.head_size, 1, MINDSD_MAX_HEAD_SIZE) && within(call.value_size, 1, MINDSD_MAX_HEAD_SIZE) &&
+         within(call.dtype, MINDSD_FLOAT32, MINDSD_BFLOAT16) && call.heads % call.kv_heads == 0 &&
+         (call.summary_size == 0 || (call.summary_size > 0 && call.kv_block % call.summary_size == 0)) &&
+         entries_within(call.q_order, call.batch, call.heads, call.q_len, call.q_len - 1) &&
+         entries_within(call.kv_order, call.batch, call.kv_heads, call.kv_len, call.kv_len - 1) &&
+         entries_within(call.kv_lens, call.batch, 1, 1, call.kv_len);
+}
+
+// Packs only a few key/value heads at a time, so that the float32 copies stay small and in cache.
+void run(const mindsd_attention& call, const Kernel& kernel) {
+  const int64_t group = call.heads / call.kv_heads, all_heads = call.batch * call.kv_heads;
+  const int64_t slices_per_block = ceil_div(std::min(call.q_block, call.q_len), kTaskQueries);
+  const int64_t slices = ceil_div(call.q_len, call.q_block) * slices_per_block;
+  const int64_t round_heads = std::min(all_heads, ceil_div(kTasksPerThread * call.threads, group * slices));
+  const int64_t pack_keys = call.summary_size ? ceil_div(kPackKeys, call.summary_size) * call.summary_size : kPackKeys;
+  const int64_t packs = ceil_div(call.kv_len, pack_keys);
+
+  const int64_t rows = call.kv_len + (call.summary_size ? ceil_div(call.kv_len, call.summary_size) : 0);
+  const int64_t key_floats = rows * packed_stride(call.head_size);
+  const int64_t head_floats = key_floats + rows * packed_stride(call.value_size);
+  if (round_heads > INT64_MAX / 8 / head_floats) throw std::bad_alloc();
+  const std::unique_ptr<float[]> storage(new float[round_heads * head_floats]);
+  const std::unique_ptr<Scratch[]> scratch(new Scratch[call.threads]);
+
+  for (int64_t first = 0; first < all_heads; first += round_heads) {
+    const int64_t count = std::min(round_heads, all_heads - first);
+    auto packed_head = [&](int64_t slot) {
+      const int64_t sample = (first + slot) / call.kv_heads;
+      const int64_t length = call.kv_lens.data ? *at<int64_t>(call.kv_lens, sample) : call.kv_len;
+      float* keys = storage.get() + slot * head_floats;
+      return PackedHead{sample, (first + slot) % call.kv_heads, length, keys, keys + key_floats};
+    };
+    parallel_for(call.thread_pool, call.threads, count * packs, [&](int64_t task, int64_t) {
+      const PackedHead packed = packed_head(task / packs);
+      const int64_t begin = task % packs * pack_keys;
+      kernel.pack(call, packed, {begin, std::min(begin + pack_keys, packed.length)});
+    });
+    parallel_for(call.thread_pool, call.threads, count * group * slices, [&](int64_t task, int64_t worker) {
+      const PackedHead packed = packed_head(task / slices / group);
+      // Protected queries come last and cost the most, so they start first.
+      const int64_t slice = slices - 1 - task % slices, block = slice / slices_per_block;
+      const int64_t begin = block * call.q_block + slice % slices_per_block * kTaskQueries;
+      const int64_t end = std::min({begin + kTaskQueries, (block + 1) * call.q_block, call.q_len});
+      if (begin < end)
+        kernel.attend(call, packed, packed.kv_head * group + task / slices % group, {begin, end}, scratch[worker]);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace mindsd
+
+int64_t mindsd_abi_version(void) { return MINDSD_ABI_VERSION; }
+
+const char* mindsd_instruction_set(int64_t index) {
+  const mindsd::Kernel* kernel = mindsd::find_kernel(index);
+  return kernel ? kernel->name : nullptr;
+}
+
+int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set) {
+  const mindsd::Kernel* kernel = mindsd::find_kernel(instruction_set);
+  if (!call || !kernel || !mindsd::is_valid(*call)) return MINDSD_BAD_ARGUMENT;
+  try {
+    mindsd::run(*call, *kernel);
+  } catch (const std::bad_alloc&) {
+    return MINDSD_OUT_OF_MEMORY;
+  }
+  return MINDSD_OK;
+}

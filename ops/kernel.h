@@ -1,0 +1,67 @@
+// What the driver and the per-instruction-set kernels share.
+#pragma once
+
+// Everything that kernel.inc needs is included here, before any instruction set is switched on,
+// so that no shared inline function is compiled for a processor that the machine may not be.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "elements.h"
+
+namespace mindsd {
+
+constexpr int64_t kTaskQueries = 128;  // queries that share one pass over the kept keys
+constexpr int64_t kChunkKeys = 128;    // keys per softmax update
+constexpr int64_t kMaxTileQueries = 64;
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+inline int64_t token_at(const mindsd_tensor& order, int64_t sample, int64_t head, int64_t position) {
+  return order.data ? *at<int64_t>(order, sample, head, position) : position;
+}
+
+// An odd number of cache lines per row, so that walking down a column uses every cache set.
+inline int64_t packed_stride(int64_t size) { return (ceil_div(size, 16) | 1) * 16; }
+
+// One key/value head in plan order and float32. Its summaries follow its keys, as further rows.
+struct PackedHead {
+  int64_t sample, kv_head;
+  int64_t length;  // keys that are not padding
+  float *keys, *values;
+};
+
+// One thread's working memory.
+struct alignas(64) Scratch {
+  float queries[kTaskQueries * MINDSD_MAX_HEAD_SIZE];
+  float outputs[kTaskQueries * MINDSD_MAX_HEAD_SIZE];
+  float scores[kChunkKeys * kMaxTileQueries];
+  float maxima[kTaskQueries];
+  float sums[kTaskQueries];
+};
+
+struct Range {
+  int64_t begin, end;
+};
+
+struct Kernel {
+  const char* name;
+  // `keys` starts at a multiple of the summary size.
+  void (*pack)(const mindsd_attention&, const PackedHead&, Range keys);
+  // `queries` lies within one query block and holds at most kTaskQueries.
+  void (*attend)(const mindsd_attention&, const PackedHead&, int64_t head, Range queries, Scratch&);
+};
+
+extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
+
+}  // namespace mindsd
+
+#define MINDSD_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define MINDSD_BEGIN_TARGET(features) \
+  MINDSD_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define MINDSD_END_TARGET MINDSD_PRAGMA(clang attribute pop)
+#else
+#define MINDSD_BEGIN_TARGET(features) MINDSD_PRAGMA(GCC push_options) MINDSD_PRAGMA(GCC target(features))
+#define MINDSD_END_TARGET MINDSD_PRAGMA(GCC pop_options)
+#endif

@@ -1,0 +1,43 @@
+// The C interface of the native kernels. mindsd_kit/backends/native.py mirrors it.
+#pragma once
+
+#include <stdint.h>
+
+#define MINDSD_API extern "C" __attribute__((visibility("default")))
+
+enum { MINDSD_ABI_VERSION = 1, MINDSD_MAX_HEAD_SIZE = 256 };
+enum { MINDSD_FLOAT32, MINDSD_FLOAT16, MINDSD_BFLOAT16 };
+enum { MINDSD_OK, MINDSD_BAD_ARGUMENT, MINDSD_OUT_OF_MEMORY };
+
+// Strides count elements, and 0 broadcasts. An optional tensor that is absent has no data.
+struct mindsd_tensor {
+  void* data;
+  int64_t stride[4];
+};
+
+// GOMP_parallel. Running on the host's own pool avoids competing with its spinning threads.
+typedef void (*mindsd_thread_pool)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
+
+// Blocks are cut from the tokens after ordering. Results return to each query's own position.
+struct mindsd_attention {
+  int64_t batch, heads, kv_heads, q_len, kv_len, head_size, value_size;
+  int64_t q_block, kv_block;
+  int64_t summary_size;  // keys per summary of a skipped block; divides kv_block; 0 drops skipped blocks
+  int64_t dtype;
+  int64_t threads;
+  double scale;
+  mindsd_thread_pool thread_pool;  // optional
+  mindsd_tensor q, k, v, out;      // [batch, heads or kv_heads, tokens, size]
+  mindsd_tensor lse;               // float32 [batch, heads, q_len]
+  mindsd_tensor block_mask;        // bytes [batch, heads, query blocks, key blocks]
+  mindsd_tensor q_order;           // optional int64 [batch, heads, q_len]
+  mindsd_tensor kv_order;          // optional int64 [batch, kv_heads, kv_len]
+  mindsd_tensor kv_lens;           // optional int64 [batch]; ordered keys past it are padding
+};
+
+MINDSD_API int64_t mindsd_abi_version(void);
+
+// The name of the index-th instruction set that this processor runs, fastest first; null past the last.
+MINDSD_API const char* mindsd_instruction_set(int64_t index);
+
+MINDSD_API int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set);
