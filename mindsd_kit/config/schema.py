@@ -1,0 +1,124 @@
+"""The keys of a config. docs/configuration.md explains each."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from mindsd_kit.config import values
+from mindsd_kit.config.checked import BadKey, Checked, FrozenDict
+from mindsd_kit.config.options import METHOD_OPTIONS, Flag, read_options
+
+BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "npu")
+MAX_RULES = 1000
+
+
+def _version(value: object) -> int:
+    if values.count(value) != 1:
+        raise ValueError("this release reads version 1; upgrade mindsd-kit, or write 1")
+    return 1
+
+
+def _min_tokens(value: object) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    return values.count(value, alternative=", or auto")
+
+
+def _left_off(value: object) -> None:
+    if value is not None:
+        raise ValueError("this version does not support the key; remove it, or write null")
+
+
+def _one_process(value: object) -> int:
+    if values.count(value, 1) != 1:
+        raise ValueError("this version does not support sequence parallelism; write 1")
+    return 1
+
+
+def _model_name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("write the name of a pipeline component, such as transformer_2")
+    return value.strip().lower()
+
+
+def _options(value: object) -> object:
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError("write a mapping, such as {window: [1, 8, 8]}")
+    return value or {}
+
+
+def _rules(value: object) -> list["Rule"]:
+    if not isinstance(value, list | tuple | None) or len(value or ()) > MAX_RULES:
+        raise ValueError(f"write a list of up to {MAX_RULES} rules, each starting with '- '")
+    rules = []
+    for index, rule in enumerate(value or ()):
+        try:
+            rules.append(rule if isinstance(rule, Rule) else Rule.read(rule))
+        except BadKey as error:
+            raise error.under(index) from None
+    return rules
+
+
+Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, ["auto", *METHOD_OPTIONS]))]
+MethodOptions = Annotated[dict[str, Any], BeforeValidator(_options), AfterValidator(FrozenDict)]
+Share = Annotated[float, BeforeValidator(values.share)]
+Amount = Annotated[int | str, BeforeValidator(values.amount)]
+Selection = Annotated[str, BeforeValidator(values.selection)]
+LeftOff = Annotated[None, BeforeValidator(_left_off)]
+
+
+class Rule(Checked):
+    """Other settings for the calls that `model`, `layers` and `steps` all select."""
+
+    model: Annotated[str, BeforeValidator(_model_name)] | None = None
+    layers: Selection | None = None
+    steps: Selection | None = None
+    method: Method | None = None
+    options: MethodOptions | None = None
+    sparsity: Share | None = None
+    max_error: LeftOff = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.method is None and self.options is None and self.sparsity is None:
+            raise BadKey((), "the rule changes nothing; add sparsity, method or options")
+        return self
+
+
+class Config(Checked):
+    """A validated, frozen config. `load_config` makes one from a preset, a file or a dict."""
+
+    version: Annotated[int, BeforeValidator(_version)] = 1
+    method: Method = "auto"
+    options: MethodOptions = FrozenDict()
+    sparsity: Share = 0.8
+    max_error: LeftOff = None
+    dense_first_steps: Amount = 0
+    dense_last_steps: Amount = 0
+    dense_first_layers: Amount = 0
+    min_tokens: Annotated[int | Literal["auto"], BeforeValidator(_min_tokens)] = "auto"
+    backend: Annotated[str, BeforeValidator(lambda value: values.choice(value, BACKEND_NAMES))] = "auto"
+    strict: Flag = False
+    rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
+    cache: LeftOff = None
+    ulysses: Annotated[int, BeforeValidator(_one_process)] = 1
+
+    @model_validator(mode="after")
+    def _options_suit_methods(self) -> Self:
+        read_options(self.method, self.options)
+        for index, rule in enumerate(self.rules):
+            try:
+                read_options(rule.method or self.method, rule.options or {})
+            except BadKey as error:
+                raise error.under("rules", index) from None
+        return self
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, "extends"]  # the loader resolves `extends`
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `load_config` reads back."""
+        rules = [rule.model_dump(mode="json", exclude_none=True, fallback=repr) for rule in self.rules]
+        return {**self.model_dump(mode="json", fallback=repr), "rules": rules}
