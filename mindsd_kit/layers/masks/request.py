@@ -1,0 +1,26 @@
+"""What every method is given."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+import torch
+
+from mindsd_kit.layout import TokenLayout
+
+Count = TypeVar("Count", int, torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Request:
+    q: torch.Tensor  # BNSD, in the model's order
+    k: torch.Tensor
+    layout: TokenLayout
+    sparsity: float
+    block_size: tuple[int, int]
+    scale: float
+
+    def blocks_to_keep(self, unprotected: Count) -> Count:
+        """ceil((1 − sparsity) · unprotected), and at least 1. In floats, 10 · (1 − 0.7) would round up to 4."""
+        kept = max(1 - Fraction(self.sparsity).limit_denominator(10**6), Fraction(1, 10**9))
+        return (unprotected * kept.numerator + kept.denominator - 1) // kept.denominator

@@ -1,0 +1,52 @@
+"""Self-attention over a token grid, with the blocks chosen by a method."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from mindsd_kit.backends.execute import execute
+from mindsd_kit.errors import ArgumentError, brief
+from mindsd_kit.layers import arguments
+from mindsd_kit.layers.masks.methods import plan_blocks
+
+
+def sparse_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    grid: Sequence[int],
+    sparsity: float = 0.8,
+    method: str = "auto",
+    options: Mapping[str, object] | None = None,
+    max_error: float | None = None,
+    text_len: int = 0,
+    text_position: str = "first",
+    key_mask: torch.Tensor | None = None,
+    protect: torch.Tensor | None = None,
+    scale: float | None = None,
+    layout: str = "BNSD",
+    backend: str = "auto",
+) -> torch.Tensor:
+    """Self-attention that skips the key blocks that matter least. Tokens go in and come out in the model's order.
+
+    Args:
+        q, k, v: in `layout`, BNSD or BSND. `k` and `v` may have fewer heads than `q`.
+        grid: (frames, height, width) or (height, width) of the picture tokens, the last varying fastest.
+        sparsity: the share of unprotected key blocks that each query block skips.
+        method, options: how blocks are chosen, and that method's own settings.
+        max_error: must be None; no method estimates its error.
+        text_len, text_position: text tokens before (`first`) or after (`last`) the grid. They stay exact.
+        key_mask: bool `[B, S]`, False for padding.
+        protect: bool `[B, S]`, True for further tokens that stay exact, as queries and as keys.
+        scale: multiplies the logits. None means `D ** -0.5`.
+        backend: `auto` may fall back, with a warning. A named back end runs or raises.
+    """
+    q, k, v = arguments.heads_first(q, k, v, layout)
+    if max_error is not None:
+        raise ArgumentError(f"max_error={brief(max_error)} is not supported in this version; pass None")
+    arguments.check_backend(backend)
+    tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
+    scale = arguments.softmax_scale(scale, q.shape[3])
+    plan = plan_blocks(method, q, k, tokens, sparsity, options, scale)
+    return arguments.swap_layout(execute(q, k, v, plan, scale, backend)[0], layout)
