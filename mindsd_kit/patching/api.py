@@ -1,0 +1,98 @@
+"""`patch`, `unpatch` and the handle."""
+
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from mindsd_kit.config import Config, ConfigSource, load_config
+from mindsd_kit.errors import ArgumentError, ConfigError, UnsupportedModelError, suggest
+from mindsd_kit.patching import seam
+from mindsd_kit.patching.families import family_of, unsupported
+from mindsd_kit.patching.site import Site
+from mindsd_kit.patching.steps import StepTracker
+from mindsd_kit.runtime.engine import Engine
+from mindsd_kit.runtime.report import Report
+
+
+class Handle:
+    """A patch in place. As a context manager, it removes the patch on exit."""
+
+    def __init__(self, engine: Engine, steps: StepTracker | None, models: list[torch.nn.Module]) -> None:
+        self._engine, self._manual_steps = engine, steps
+        self._models = weakref.WeakSet(models)
+
+    @property
+    def config(self) -> Config:
+        return self._engine.config
+
+    def report(self) -> Report:
+        """The latest generation."""
+        return self._engine.report()
+
+    def set_step(self, i: int, total: int) -> None:
+        """For a bare model in a loop of your own: call once before each denoising step."""
+        if self._manual_steps is None:
+            raise ArgumentError(
+                "set_step is for a bare model; a pipeline's steps come from its scheduler. "
+                "For a loop of your own, use patch(pipe.transformer)"
+            )
+        self._engine.set_step(i, total)
+        self._manual_steps.set_by_user = True
+
+    def remove(self) -> None:
+        """Undo this patch. A later patch that has replaced it stays."""
+        for model in self._models:
+            if (site := seam.installed_site(model)) and site.engine is self._engine:
+                seam.uninstall(model)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Handle:
+    """Make the self-attention of a diffusers pipeline, or of a bare model, sparse. Patching again replaces.
+
+    Args:
+        target: the pipeline or model. If this function raises, it is left as it was.
+        config: a preset name, a YAML path, a dict or a Config. None means the `balanced` preset.
+        overrides: config keys that replace the config's.
+    """
+    engine = Engine(load_config(config, **overrides))
+    parts = _parts(target)
+    is_bare = isinstance(target, torch.nn.Module)
+    steps = StepTracker(engine, None if is_bare else target)
+    sites = {
+        part: Site(name, part, family, engine, steps) for name, part in parts.items() if (family := family_of(part))
+    }
+    if not sites:
+        raise unsupported(type(parts.get("transformer", parts.get("unet", target))).__name__)
+    # A component may be None, as the second expert is in Wan 2.1, and a config may serve both versions.
+    names = [name for name, part in parts.items() if part is None or family_of(part)]
+    for index, rule in enumerate(engine.config.rules):
+        if rule.model is not None and rule.model not in names:
+            raise ConfigError(f"rules[{index}].model: {rule.model!r} is not a model here; {suggest(rule.model, names)}")
+
+    for model, site in sites.items():
+        seam.uninstall(model)
+        seam.install(model, site)
+    return Handle(engine, steps if is_bare else None, list(sites))
+
+
+def unpatch(target: object) -> None:
+    """Undo `patch`. On a pipeline or model that is not patched, this does nothing."""
+    for part in _parts(target).values():
+        if isinstance(part, torch.nn.Module):
+            seam.uninstall(part)
+
+
+def _parts(target: object) -> dict[str, Any]:
+    """A pipeline's components by name, without torch.compile's wrappers."""
+    parts = {"transformer": target} if isinstance(target, torch.nn.Module) else getattr(target, "components", None)
+    if not isinstance(parts, Mapping):
+        raise UnsupportedModelError(f"target must be a diffusers pipeline or model, not {type(target).__name__}")
+    return {name: getattr(part, "_orig_mod", part) for name, part in parts.items()}

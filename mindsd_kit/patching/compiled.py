@@ -1,0 +1,61 @@
+"""Operators that hide the patch's decisions from torch.compile, so that one graph serves every step and layer."""
+
+from typing import Any
+
+import torch
+
+from mindsd_kit.backends.execute import empty_output
+from mindsd_kit.errors import BackendError
+from mindsd_kit.patching.site import SdpaCall, Site
+
+# A replayed CUDA graph would repeat the decisions of the step that it was captured in.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+@torch.library.custom_op("mindsd_kit::_observe", mutates_args=("site_tag",), tags=_TAGS)
+def observe(site_tag: torch.Tensor, timestep: torch.Tensor, layout_inputs: list[torch.Tensor]) -> None:
+    """Declared to write its tag, so that the compiler keeps it, and runs it before the attention calls."""
+    Site.tagged(site_tag).observe(timestep, layout_inputs)
+
+
+@torch.library.custom_op("mindsd_kit::_patched_attention", mutates_args=(), tags=_TAGS)
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    site_tag: torch.Tensor,
+    layer_tag: torch.Tensor,
+    kernel: str,
+) -> torch.Tensor:
+    site, layer = Site.tagged(site_tag), int(layer_tag)
+    call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    settings = site.settings(layer, parallel=False)
+    out = site.attend(layer, settings, call) if settings else None
+    if out is None:
+        out = call.run_dense(kernel)
+    promised = empty_output(query, value)
+    return out if out.stride() == promised.stride() else promised.copy_(out)
+
+
+@torch.library.custom_op("mindsd_kit::_refuse_backward", mutates_args=())
+def _refuse_backward(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """The compiler traces a backward pass even if none will run, so the refusal waits until one does."""
+    raise BackendError("a patched model has no gradients under torch.compile; run it uncompiled, or unpatch it")
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.save_for_backward(*inputs[:3])
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return *(_refuse_backward(grad, x) for x in ctx.saved_tensors), *[None] * 8
+
+
+attend.register_fake(lambda query, key, value, *_: empty_output(query, value))
+attend.register_autograd(_backward, setup_context=_save_inputs)
+_refuse_backward.register_fake(lambda grad, like: torch.empty_like(like))

@@ -1,0 +1,83 @@
+"""`SparseAttention`: a config, applied to a model that calls attention itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from mindsd_kit.config import Config, ConfigSource, load_config
+from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
+from mindsd_kit.layers import arguments
+from mindsd_kit.runtime.engine import Engine
+from mindsd_kit.runtime.report import Report
+from mindsd_kit.runtime.schedule import Layer
+
+
+class SparseAttention:
+    """Self-attention that is dense or sparse as a config says. One instance serves all layers of a model.
+
+    Args:
+        config: a preset name, a YAML path, a dict or a Config. None means the `balanced` preset.
+        overrides: config keys that replace the config's.
+    """
+
+    def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
+        self._engine = Engine(load_config(config, **overrides))
+
+    @property
+    def config(self) -> Config:
+        return self._engine.config
+
+    def set_step(self, i: int, total: int) -> None:
+        """Call once before each denoising step. Step 0, an earlier step or another total starts a new report."""
+        self._engine.set_step(i, total)
+
+    def report(self) -> Report:
+        """The latest generation."""
+        return self._engine.report()
+
+    @torch.compiler.disable
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        *,
+        grid: Sequence[int],
+        layer: int,
+        num_layers: int | None = None,
+        model: str = "transformer",
+        text_len: int = 0,
+        text_position: str = "first",
+        key_mask: torch.Tensor | None = None,
+        protect: torch.Tensor | None = None,
+        scale: float | None = None,
+        layout: str = "BNSD",
+    ) -> torch.Tensor:
+        """Attention for one layer. Other arguments are as for `layers.sparse_attention`.
+
+        Args:
+            layer: the layer's number, from 0.
+            num_layers: needed only if the config selects layers by percentage.
+            model: the name that the `model` key of a rule selects.
+        """
+        q, k, v = arguments.heads_first(q, k, v, layout)
+        tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
+        scale = arguments.softmax_scale(scale, q.shape[3])
+        layer = arguments.integer("layer", layer, 0)
+        if num_layers is not None and layer >= arguments.integer("num_layers", num_layers, 1):
+            raise ArgumentError(f"layer={layer} must be below num_layers={num_layers}; layers count from 0")
+        if not isinstance(model, str):
+            raise ArgumentTypeError(f"model={brief(model)} must be a name, such as 'transformer'")
+
+        position = Layer(model.lower(), layer, num_layers)
+        settings = self._engine.settings(position, tokens.length)
+        out = self._engine.attend(q, k, v, tokens, position, settings, scale) if settings else None
+        if out is None:
+            mask = None
+            if key_mask is not None:
+                mask = key_mask[:, None, None]
+                k, v = (torch.where(mask.mT, x, 0) for x in (k, v))  # as in sparse calls, padding may hold anything
+            out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        return arguments.swap_layout(out, layout)

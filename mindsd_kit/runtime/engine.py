@@ -1,0 +1,123 @@
+"""The dense-or-sparse choice, shared by `SparseAttention` and the patcher."""
+
+import logging
+
+import torch
+
+from mindsd_kit.backends.choice import BACKENDS, announce_fallback, check_available, choose_backend
+from mindsd_kit.backends.execute import execute
+from mindsd_kit.config import Config
+from mindsd_kit.errors import ArgumentError, FallbackError
+from mindsd_kit.layers import arguments
+from mindsd_kit.layers.masks.methods import plan_blocks
+from mindsd_kit.layout import TokenLayout
+from mindsd_kit.runtime import schedule
+from mindsd_kit.runtime.report import Report, Tally
+from mindsd_kit.runtime.schedule import Layer, Settings, Step
+
+logger = logging.getLogger("mindsd_kit")
+
+
+class Engine:
+    """Holds the step and the counts of the current generation.
+
+    Where a method returns None, the call has been counted as dense, and the caller runs its own kernel.
+    """
+
+    def __init__(self, config: Config) -> None:
+        check_available(config.backend)
+        self.config = config
+        self.step: Step | None = None
+        self._tally = Tally()
+
+    def begin_generation(self) -> None:
+        self._warn_if_nothing_was_sparse()
+        self._tally = Tally()
+
+    def set_step(self, i: int, total: int) -> None:
+        """Take the step from the user. Step 0, an earlier step or another total begins a generation."""
+        step = Step(arguments.integer("i", i, 0), arguments.integer("total", total, 1))
+        if step.number >= step.total:
+            raise ArgumentError(f"i={i} must be below total={total}; steps count from 0")
+        if self.step is None or i == 0 or i < self.step.number or total != self.step.total:
+            self.begin_generation()
+        self.step = step
+
+    def report(self) -> Report:
+        if self._in_last_step():  # Without a layer count, this is the first sign that the generation is over.
+            self._warn_if_nothing_was_sparse()
+        return self._tally.report(self.config)
+
+    def settings(self, layer: Layer, tokens: int) -> Settings | None:
+        """What the config asks for, which is known before Q, K and V are."""
+        if self.step is None and schedule.uses_steps(self.config):
+            self._tally.notes["the step is not known, so step schedules are off; call set_step(i, total)"] = None
+        rules = dict(schedule.matching_rules(self.config, layer, self.step))
+        self._tally.rules_used.update(rules)
+        settings = schedule.apply_rules(self.config, list(rules.values()))
+        if settings.method == "dense":
+            self._count_dense(layer, "method: dense")
+        elif tokens < min(map(self._min_tokens, BACKENDS)):
+            self._count_dense(layer, "min_tokens")
+        elif key := schedule.dense_key(self.config, layer, self.step):
+            self._count_dense(layer, key)
+        else:
+            return settings
+        return None
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layout: TokenLayout,
+        layer: Layer,
+        settings: Settings,
+        scale: float,
+    ) -> torch.Tensor | None:
+        """Sparse attention on BNSD tensors, unless no back end would gain from it."""
+        backend, fallback = choose_backend(self.config.backend, q, v)
+        if fallback and q.device.type != "cpu":
+            # Plain torch would lose to an accelerator's fused dense kernel.
+            self.fall_back(layer, fallback)
+            return None
+        if fallback:
+            self._refuse_if_strict(layer, fallback)
+            announce_fallback(fallback)
+            self._tally.notes[fallback] = None
+        if layout.length < self._min_tokens(backend):
+            self._count_dense(layer, "min_tokens")
+            return None
+        plan = plan_blocks(settings.method, q, k, layout, settings.sparsity, settings.options, scale)
+        out, _ = execute(q, k, v, plan, scale, backend)
+        self._tally.add_sparse(backend, plan.work(q, k))
+        return out
+
+    def fall_back(self, layer: Layer, reason: str) -> None:
+        """Count a dense call that the config did not ask for."""
+        self._refuse_if_strict(layer, reason)
+        self._count_dense(layer, reason)
+
+    def _in_last_step(self) -> bool:
+        return self.step is None or self.step.number + 1 == self.step.total
+
+    def _min_tokens(self, backend: str) -> int:
+        return BACKENDS[backend].MIN_TOKENS if self.config.min_tokens == "auto" else self.config.min_tokens
+
+    def _refuse_if_strict(self, layer: Layer, reason: str) -> None:
+        if self.config.strict:
+            raise FallbackError(
+                f"layer {layer.number} of {layer.model} would fall back: {reason}. Set `strict: false` to allow it"
+            )
+
+    def _count_dense(self, layer: Layer, reason: str) -> None:
+        self._tally.dense_calls[reason] += 1
+        if layer.number + 1 == layer.total and self._in_last_step():
+            self._warn_if_nothing_was_sparse()
+
+    def _warn_if_nothing_was_sparse(self) -> None:
+        tally = self._tally
+        if tally.dense_calls and not tally.backends and not tally.warned:
+            tally.warned = True
+            reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in tally.dense_calls.items())
+            logger.warning("mindsd-kit ran no sparse attention in this generation, because of: %s", reasons)

@@ -1,0 +1,84 @@
+"""What happened in one generation."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import mindsd_kit
+from mindsd_kit.config import Config
+
+
+@dataclass(frozen=True)
+class Report:
+    """The self-attention calls of one generation. Prints as a short table."""
+
+    sparse_calls: int
+    dense_calls: dict[str, int]  # reason → count
+    backend: str | None  # None when no call was sparse
+    work: float | None  # arithmetic of the sparse calls, as a share of dense
+    error: float | None  # estimated relative error of the attention outputs, where it was estimated
+    notes: tuple[str, ...]
+    config: Config = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, with the resolved config and the versions in use."""
+        return {
+            **vars(self),
+            "dense_calls": dict(self.dense_calls),
+            "notes": list(self.notes),
+            "config": self.config.to_dict(),
+            "versions": versions(),
+        }
+
+    def __str__(self) -> str:
+        rows = [("sparse calls", str(self.sparse_calls)), ("dense calls", str(sum(self.dense_calls.values())))]
+        rows += [(f"  {reason}", str(count)) for reason, count in self.dense_calls.items()]
+        rows += [
+            ("back end", self.backend or "none"),
+            ("work", "no sparse calls" if self.work is None else f"{self.work:.1%} of dense, in the sparse calls"),
+            ("error", "not estimated" if self.error is None else f"{self.error:.3f} (estimated)"),
+            *(("note", note) for note in self.notes),
+        ]
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+
+
+def versions() -> dict[str, str]:
+    return {
+        "mindsd_kit": mindsd_kit.__version__,
+        "torch": str(torch.__version__),
+        "diffusers": metadata.version("diffusers"),
+    }
+
+
+@dataclass
+class Tally:
+    """Running counts. Work stays on its device until a report asks for it."""
+
+    backends: Counter[str] = field(default_factory=Counter)
+    dense_calls: Counter[str] = field(default_factory=Counter)
+    work: dict[torch.device, torch.Tensor] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    rules_used: set[int] = field(default_factory=set)
+    warned: bool = False
+
+    def add_sparse(self, backend: str, work: torch.Tensor) -> None:
+        self.backends[backend] += 1
+        self.work[work.device] = work + self.work.get(work.device, 0)
+
+    def report(self, config: Config) -> Report:
+        computed, dense = (sum(int(pair[part]) for pair in self.work.values()) for part in (0, 1))
+        unused = [index for index in range(len(config.rules)) if index not in self.rules_used]
+        ran = self.backends or self.dense_calls
+        return Report(
+            sparse_calls=self.backends.total(),
+            dense_calls=dict(self.dense_calls),
+            backend="+".join(self.backends) or None,
+            work=computed / dense if dense else None,
+            error=None,
+            notes=(*self.notes, *(f"rules[{index}] selected no call" for index in unused if ran)),
+            config=config,
+        )
