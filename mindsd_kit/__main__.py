@@ -1,0 +1,3 @@
+from mindsd_kit.cli import main
+
+main()

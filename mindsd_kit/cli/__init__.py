@@ -1,0 +1,27 @@
+"""The `mindsd` command. Commands import torch only when they run, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from mindsd_kit.cli import bench, generate
+from mindsd_kit.cli.console import say
+from mindsd_kit.errors import MindsdError
+
+app = typer.Typer(
+    help="Training-free sparse attention for diffusers pipelines.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate.generate)
+app.command()(bench.bench)
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="mindsd")
+    except MindsdError as error:
+        say(f"Error: {error}")
+        sys.exit(2)

@@ -1,0 +1,61 @@
+"""`mindsd bench`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from mindsd_kit.cli import flags
+from mindsd_kit.cli.console import print_result, say, table
+from mindsd_kit.errors import ArgumentError, brief, suggest
+
+if TYPE_CHECKING:
+    from mindsd_kit.measure.timing import Case
+
+
+def bench(
+    only: Annotated[list[str] | None, Option(help="Run only this suite: sparse or precision. Repeatable.")] = None,
+    tokens: Annotated[int, Option(min=128, max=131_072, help="Sequence length of the attention cases.")] = 8192,
+    repeats: Annotated[int, Option(min=1, max=1000, help="Timed runs of each contender.")] = 9,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    as_json: flags.Json = False,
+) -> None:
+    """Check the operators, and time them beside their peers. Exits with 1 if a result is wrong."""
+    import torch
+
+    from mindsd_kit.cli import devices
+    from mindsd_kit.measure.bench import SUITES, environment
+    from mindsd_kit.measure.timing import Setup
+
+    for name in only or ():
+        if name not in SUITES:
+            raise ArgumentError(f"--only {brief(name)} is not a suite; {suggest(name, SUITES)}")
+    torch_device = devices.pick_device(device)
+    setup = Setup(torch_device, devices.pick_dtype(dtype, torch_device), tokens, repeats)
+    facts = environment(setup)
+    cases: list[Case] = []
+    with torch.no_grad():
+        for name in only or SUITES:
+            say(f"Running {name}")
+            cases += SUITES[name](setup)
+
+    heading = ", ".join(f"{key} {value}" for key, value in facts.items())
+    data = {"environment": facts, "cases": [dataclasses.asdict(case) for case in cases]}
+    print_result("\n\n".join([heading, *map(_describe, cases)]), data, as_json)
+    if not all(case.passed for case in cases):
+        raise Exit(1)
+
+
+def _describe(case: "Case") -> str:
+    rows = [
+        (
+            f"  {entry.name}",
+            "" if entry.seconds is None else f"{entry.seconds * 1000:9.2f} ms",
+            "" if entry.speed_up is None else f"{entry.speed_up:.2f}×",
+            "" if entry.error is None else f"error {entry.error:.1e}",
+            entry.note,
+        )
+        for entry in case.entries
+    ]
+    return f"{case.title}\n{table(rows)}"

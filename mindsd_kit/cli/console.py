@@ -1,0 +1,25 @@
+"""Terminal output. Results go to standard output, and everything else to standard error."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a file name or prompt cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_result(text: str, data: dict[str, Any], as_json: bool) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(json.dumps(data) if as_json else printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,1 @@
+"""A small trained video model that ships in the package."""

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from mindsd_kit.measure import sparse_kernel
+
+SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
+
+
+@pytest.mark.slow
+def test_times_three_checked_contenders(mindsd, monkeypatch):
+    monkeypatch.setattr(sparse_kernel, "HEAD_SIZES", (64,))
+    result = mindsd(*SMALL, "--only", "sparse", "--json")
+    (case,) = json.loads(result.out)["cases"]
+    assert result.code == 0
+    assert [entry["name"] for entry in case["entries"]] == ["dense SDPA", "FlexAttention", "mindsd-kit"]
+    assert all(entry["seconds"] > 0 and entry["error"] < 1e-5 for entry in case["entries"])
+
+
+def test_a_wrong_result_is_not_timed_and_fails_the_run(mindsd, monkeypatch):
+    monkeypatch.setattr(sparse_kernel, "block_sparse_attention", lambda q, *_: q)
+    monkeypatch.setattr(sparse_kernel._Problem, "flex", lambda self: 1 / 0)
+    result = mindsd(*SMALL, "--only", "sparse")
+    assert result.code == 1
+    assert "WRONG" in result.out
+    assert " ms" not in result.out
+
+
+def test_precision_suite(mindsd):
+    result = mindsd(*SMALL, "--only", "precision")
+    assert (result.code, result.out.count("cpu back end")) == (0, 6)
+
+
+def test_unknown_suite(mindsd):
+    assert "did you mean 'sparse'" in mindsd("bench", "--only", "spars").err

@@ -1,0 +1,141 @@
+import json
+import os
+from pathlib import Path
+
+import diffusers
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from mindsd_kit import patch
+from mindsd_kit.cli import media
+from mindsd_kit.cli.pipelines import Source
+from tests.support import pipelines
+
+SMALL_DEMO = ("generate", "--steps", 2, "--frames", 5)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    pipelines.complete_wan().save_pretrained(folder / "wan")
+    pipelines.complete_wan(image_to_video=True).save_pretrained(folder / "wan-i2v")
+    pipelines.complete_flux().save_pretrained(folder / "flux")
+    pipelines.complete_flux(diffusers.FluxImg2ImgPipeline).save_pretrained(folder / "flux-edit")
+    (folder / "short.yaml").write_text("min_tokens: 0\n")
+    return folder
+
+
+def frame_count(path):
+    with imageio.get_reader(path) as reader:
+        return reader.count_frames() if str(path).endswith("mp4") else Image.open(path).n_frames
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.GIF", "clip.png", "-a [red]b %03d 猫:.mp4"])
+def test_demo_writes_each_format(mindsd, name):
+    result = mindsd(*SMALL_DEMO, f"--output={name}")
+    assert result.code == 0
+    assert os.listdir() == [name]
+    assert name in result.out
+    assert "back end" in result.out
+    assert "2/2" in result.err
+    assert frame_count(Path(name).rename("plain" + Path(name).suffix.lower())) == 5
+
+
+def test_json_seeds_and_default_names(mindsd):
+    runs = [json.loads(mindsd(*SMALL_DEMO, "--json", "--seed", seed).out) for seed in (1, 1, 2)]
+    assert [run["output"] for run in runs] == ["mindsd-1.mp4", "mindsd-2.mp4", "mindsd-3.mp4"]
+    assert runs[0]["report"]["backend"] == "cpu"
+    first, same, other = (Path(run["output"]).read_bytes() for run in runs)
+    assert first == same != other
+
+
+def test_flux_from_a_folder_equals_the_same_job_in_python(mindsd, models):
+    size = ("--height", 48, "--width", 64, "--steps", 2, "--seed", 5)
+    result = mindsd("generate", "--model", models / "flux", "--prompt", "a cat", "--config", "rainfusion", *size)
+    assert result.code == 0, result.err
+    pipe = pipelines.complete_flux()
+    handle = patch(pipe, "rainfusion")
+    expected = pipe("a cat", height=48, width=64, num_inference_steps=2, generator=torch.Generator().manual_seed(5))
+    assert handle.report().sparse_calls == 6
+    assert np.array_equal(Image.open("mindsd-1.png"), expected.images[0])
+
+
+@pytest.mark.parametrize("model", ["wan", "wan-i2v", "flux-edit"])
+def test_pipelines_from_a_folder_and_input_images(mindsd, models, model):
+    video = ("--frames", 5) if "wan" in model else ()
+    common = ("--model", models / model, "--config", models / "short.yaml", "--height", 32, "--width", 48, "--steps", 4)
+    for colour in ("red", "blue"):
+        Image.new("RGBA", (40, 40), colour).save("in.png")
+        image = () if model == "wan" else ("--image", "in.png")
+        result = mindsd("generate", *common, *video, *image, "--prompt", "a cat", "--output", f"{colour}.png", "--json")
+        assert result.code == 0, result.err
+        data = json.loads(result.out)
+        assert (data["frames"], data["height"], data["width"]) == (5 if video else 1, 32, 48)
+        assert data["report"]["sparse_calls"] > 0
+    assert (Path("red.png").read_bytes() == Path("blue.png").read_bytes()) == (model == "wan")
+
+
+def test_offload_and_dtypes(models):
+    pipe = Source.find(str(models / "wan")).load(torch.device("cpu"), torch.bfloat16, offload=True)
+    assert (pipe.transformer.blocks[0].attn1.to_q.weight.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    assert hasattr(pipe.transformer, "_hf_hook")
+    handle = patch(pipe, {"min_tokens": 0})
+    pipe("a cat", height=32, width=32, num_frames=5, num_inference_steps=1)
+    assert handle.report().sparse_calls == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config", "balancd"], "did you mean 'balanced'"),
+        (["--output", "clip.avi"], ".mp4, .gif, .png"),
+        (["--output", "missing/clip.mp4"], "no folder"),
+        (["--output", "x" * 300 + ".mp4"], "too long"),
+        (["--output", "\x1b[2J.avi"], r"\x1b[2J.avi"),
+        (["--image", "missing.png"], "--image missing.png"),
+        (["--prompt", "a [bold]cat"], "colours: red, green"),
+        (["--steps", "0"], "--steps"),
+        (["--device", "tpu"], "--device 'tpu'"),
+        (["--dtype", "float8"], "--dtype 'float8'"),
+        (["--device", "cpu", "--offload"], "--offload"),
+        (["--model", "./missing"], "not a folder"),
+        (["--model", "."], "model_index.json"),
+        (["--model", "{}/flux"], "needs --prompt"),
+        (["--model", "{}/wan-i2v", "--prompt", "a"], "needs --image"),
+        (["--model", "{}/flux", "--prompt", "a", "--frames", "5"], "--frames is not taken by FluxPipeline"),
+    ],
+)
+def test_mistakes_are_refused_before_weights_load(mindsd, models, monkeypatch, arguments, message):
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    result = mindsd("generate", *(argument.format(models) for argument in arguments))
+    assert (result.code, result.out, os.listdir()) == (2, "", [])
+    assert message in result.err
+
+
+def test_a_size_that_the_pipeline_refuses(mindsd, models):
+    result = mindsd("generate", "--model", models / "wan", "--prompt", "a", "--height", 30)
+    assert result.code == 2
+    assert "divisible by 16" in result.err
+
+
+def test_an_existing_file_survives_unless_replaced_whole(mindsd, monkeypatch):
+    Path("clip.mp4").write_text("precious")
+    assert "--overwrite" in mindsd(*SMALL_DEMO, "--output", "clip.mp4").err
+
+    def fill_the_disk(path, *_, **__):
+        path.write_text("half a video")
+
+    with monkeypatch.context() as patcher:
+        patcher.setattr(media.imageio, "mimwrite", fill_the_disk)
+        assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 2
+    assert (os.listdir(), Path("clip.mp4").read_text()) == (["clip.mp4"], "precious")
+    assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 0
+    assert frame_count("clip.mp4") == 5
+
+
+def test_odd_sizes_are_not_resized(tmp_path):
+    media.write_frames(np.full((3, 21, 35, 3), 0.5), tmp_path / "odd.mp4", 16)
+    assert np.shape(imageio.mimread(tmp_path / "odd.mp4")) == (3, 21, 35, 3)
