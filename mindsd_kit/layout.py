@@ -29,3 +29,12 @@ class TokenLayout:
     @property
     def length(self) -> int:
         return sum(span.length for span in self.spans)
+
+    def first_grid(self) -> tuple[int, Grid]:
+        """Where the picture being generated starts, and its grid. Later grids are reference images."""
+        start = 0
+        for span in self.spans:
+            if span.grid is not None:
+                return start, span.grid
+            start += span.length
+        raise ValueError("a token layout needs a grid")

@@ -25,6 +25,10 @@ class BadKey(ConfigError):
         return BadKey((*parents, *self.path), self.problem)
 
 
+def unknown_key(key: str | int, known: list[str]) -> BadKey:
+    return BadKey((key,), f"unknown key; {suggest(key, known) if known else 'none is taken here, so remove it'}")
+
+
 class FrozenDict(dict[str, Any]):
     """Unlike a mapping proxy, this can be copied, pickled and written as JSON."""
 
@@ -81,6 +85,5 @@ class Checked(BaseModel):
         if isinstance(cause, BadKey):
             return cause.under(*path)
         if first["type"] == "extra_forbidden":
-            fix = suggest(path[0], cls.known_keys()) if cls.known_keys() else "none is taken here, so remove it"
-            return BadKey(path, f"unknown key; {fix}")
+            return unknown_key(path[0], cls.known_keys())
         return BadKey(path, f"{brief(first['input'])} is not valid; {cause or first['msg']}")

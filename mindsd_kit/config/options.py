@@ -1,11 +1,14 @@
 """The names of the methods, and the options that each takes."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from mindsd_kit.config import values
-from mindsd_kit.config.checked import BadKey, Checked
+from mindsd_kit.config.checked import BadKey, Checked, clean_key, clean_keys, unknown_key
+from mindsd_kit.errors import ArgumentTypeError
 
 
 def _box(value: object) -> tuple[int, ...]:
@@ -27,15 +30,62 @@ class RainFusionOptions(Options):
     protect_first_frame: Flag = True
 
 
-METHOD_OPTIONS: dict[str, type[Options]] = {"rainfusion": RainFusionOptions, "dense": Options}
+class RainFusionV1Options(Options):
+    recall: Annotated[float, BeforeValidator(values.share)] = 0.5
+    protect_first_frame: Flag = True
+
+
+class WindowOptions(Options):
+    window: Box | None = None  # None: as large as `sparsity` allows
+    tile: Box | None = None
+    protect_first_frame: Flag = False
+
+
+OptionReader = Callable[[Any], Any]
+
+OPTION_READERS: dict[str, OptionReader] = {
+    "rainfusion": RainFusionOptions.read,
+    "rainfusion_v1": RainFusionV1Options.read,
+    "window": WindowOptions.read,
+    "dense": Options.read,
+}
+
+
+def keyword_options(generator: Callable[..., object]) -> OptionReader:
+    """A reader for the options of a registered generator: those that its signature takes."""
+    given = dict.fromkeys(("grid", "block_size", "sparsity"))
+    try:
+        signature = inspect.signature(generator)
+        taken = signature.bind_partial(None, None, **given).arguments
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(
+            f"fn must be callable as fn(q, k, *, grid, block_size, sparsity, **options): {error}"
+        ) from None
+    parameters = signature.parameters.values()
+    named = [p for p in parameters if p.name not in taken and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    spellings = {clean_key(p.name): p.name for p in named}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def read(options: Any) -> dict[str, Any]:
+        clean_keys(options)  # refuses duplicates, and anything but a mapping
+        keywords = {spellings.get(clean_key(str(key)), str(key)): value for key, value in options.items()}
+        for key in keywords:
+            if key in given or not (takes_any or key in spellings.values()):
+                raise unknown_key(key, list(spellings.values()))
+        for parameter in named:
+            if parameter.default is parameter.empty and parameter.name not in keywords:
+                raise BadKey((parameter.name,), "missing; it has no default, so set it")
+        return keywords
+
+    return read
 
 
 def resolve_method(method: str) -> str:
     return "rainfusion" if method == "auto" else method
 
 
-def read_options(method: str, options: object) -> Options:
+def read_options(method: str, options: object) -> Any:
     try:
-        return METHOD_OPTIONS[resolve_method(method)].read(options)
+        return OPTION_READERS[resolve_method(method)](options)
     except BadKey as error:
         raise BadKey(("options", *error.path), f"{error.problem} (for method {resolve_method(method)})") from None

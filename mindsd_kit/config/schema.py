@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from mindsd_kit.config import values
 from mindsd_kit.config.checked import BadKey, Checked, FrozenDict
-from mindsd_kit.config.options import METHOD_OPTIONS, Flag, read_options
+from mindsd_kit.config.options import OPTION_READERS, Flag, read_options
 
 BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "npu")
 MAX_RULES = 1000
@@ -60,7 +60,7 @@ def _rules(value: object) -> list["Rule"]:
     return rules
 
 
-Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, ["auto", *METHOD_OPTIONS]))]
+Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, ["auto", *OPTION_READERS]))]
 MethodOptions = Annotated[dict[str, Any], BeforeValidator(_options), AfterValidator(FrozenDict)]
 Share = Annotated[float, BeforeValidator(values.share)]
 Amount = Annotated[int | str, BeforeValidator(values.amount)]

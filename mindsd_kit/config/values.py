@@ -4,6 +4,7 @@ import numbers
 import re
 from collections.abc import Iterable
 from fractions import Fraction
+from typing import Any
 
 from mindsd_kit.errors import suggest
 
@@ -16,9 +17,10 @@ _DASH = r"\s*[-\u2010-\u2015\u2212]\s*"  # word processors replace the hyphen
 def _number(value: object) -> Fraction | None:
     if isinstance(value, str):
         return Fraction(value) if re.fullmatch(rf"\s*[-+]?{_DECIMAL}\s*", value) else None
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= MAX_COUNT and -value <= MAX_COUNT:
-        return Fraction(str(value))
-    return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    number: Any = value
+    return Fraction(str(number)) if abs(number) <= MAX_COUNT else None
 
 
 def _percent(value: object) -> Fraction | None:

@@ -1,5 +1,6 @@
 """Where protected and padded tokens go, and what that means for each block."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -34,7 +35,7 @@ class Arrangement:
         protected = static.protected[None] if layout.protect is None else static.protected | layout.protect
         real = torch.ones_like(protected) if layout.key_mask is None else layout.key_mask
         protected, real = torch.broadcast_tensors(protected, real)
-        rank = torch.where(real, protected.to(torch.int8), 2)
+        rank = torch.where(real, protected.int(), 3 - protected.int())
         order = static.order[rank[:, static.order].argsort(dim=1, stable=True)]
         return cls(request, *(x[:, None] for x in (order, protected.gather(1, order), real.gather(1, order))))
 
@@ -55,6 +56,14 @@ class Arrangement:
         if x.shape[2] % block:
             sums.append(ordered[:, :, whole * block :].sum(dim=2, keepdim=True, dtype=torch.float32))
         return torch.cat(sums, dim=2) / in_blocks(counted, block).sum(dim=3, keepdim=True)
+
+    def best(self, scores: torch.Tensor) -> torch.Tensor:
+        """For each query block, the free key blocks that score highest. Ties go to the first, so the count is exact."""
+        free = self.free_key_blocks()
+        ranked = torch.where(free, scores.nan_to_num(), -math.inf).argsort(dim=3, descending=True, stable=True)
+        budget = self.request.blocks_to_keep(free.sum(dim=3, keepdim=True))
+        within_budget = torch.arange(free.shape[3], device=free.device) < budget
+        return torch.zeros_like(ranked, dtype=torch.bool).scatter(3, ranked, within_budget.expand_as(ranked))
 
     def plan(self, chosen: torch.Tensor) -> BlockPlan:
         """The plan that keeps the `chosen` blocks, and the protected rows and columns on top."""

@@ -1,21 +1,43 @@
 """The table of methods."""
 
+import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from mindsd_kit.config.options import read_options, resolve_method
+from mindsd_kit.config.options import OPTION_READERS, keyword_options, read_options, resolve_method
+from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
-from mindsd_kit.layers.masks import dense, rainfusion
+from mindsd_kit.layers.masks import dense, rainfusion, rainfusion_v1, registered, window
 from mindsd_kit.layers.masks.request import Request
+from mindsd_kit.layers.tensor_layouts import heads_first
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 
 _PLANNERS: dict[str, Callable[[Request, Any], BlockPlan]] = {
     "rainfusion": rainfusion.plan,
+    "rainfusion_v1": rainfusion_v1.plan,
+    "window": window.plan,
     "dense": dense.plan,
 }
+_RESERVED = frozenset({"auto", "adaptive", *_PLANNERS})
+
+
+def register(name: str, fn: registered.Generator) -> None:
+    """Add a method, which `method=name` and configs can then use. Registering a name again replaces it.
+
+    `fn(q, k, *, grid, block_size, sparsity, **options)` gets the grid's tokens, in BNSD and in the model's order.
+    It returns a bool `[B or 1, N or 1, query blocks, key blocks]` mask. Text and protected tokens are kept on top.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]{0,63}", name) or name in _RESERVED:
+        raise ArgumentError(
+            f"name={brief(name)} must be up to 64 lower-case letters, digits and `_.-`, starting with a letter, "
+            f"and none of: {', '.join(sorted(_RESERVED))}"
+        )
+    OPTION_READERS[name] = keyword_options(fn)
+    _PLANNERS[name] = functools.partial(registered.plan, name, fn)
 
 
 def plan_blocks(
@@ -54,7 +76,7 @@ def generate(
         reordered tokens: position i holds token `order[..., i]`. An order is `[S]` when every sample and head
         shares it, and `[B, N, S]` otherwise.
     """
-    q, k, _ = arguments.heads_first(q, k, k, "BNSD")
+    q, k, _ = heads_first(q, k, k, "BNSD")
     layout = arguments.token_layout(q, k, grid, text_len, text_position)
     plan = plan_blocks(method, q, k, layout, sparsity, options, q.shape[3] ** -0.5, block_size)
 

@@ -20,7 +20,12 @@ class Request:
     block_size: tuple[int, int]
     scale: float
 
+    @property
+    def kept_share(self) -> Fraction:
+        """1 − sparsity, exactly, and never quite 0. In floats, 10 · (1 − 0.7) would round up to 4."""
+        return max(1 - Fraction(self.sparsity).limit_denominator(10**6), Fraction(1, 10**9))
+
     def blocks_to_keep(self, unprotected: Count) -> Count:
-        """ceil((1 − sparsity) · unprotected), and at least 1. In floats, 10 · (1 − 0.7) would round up to 4."""
-        kept = max(1 - Fraction(self.sparsity).limit_denominator(10**6), Fraction(1, 10**9))
+        """The kept share of `unprotected`, rounded up."""
+        kept = self.kept_share
         return (unprotected * kept.numerator + kept.denominator - 1) // kept.denominator
