@@ -1,5 +1,6 @@
 """Training-free sparse attention for diffusers pipelines: `mindsd_kit.patch(pipe)`."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,9 @@ _HOMES = {
     "patch": "patching",
     "unpatch": "patching",
 }
+
+if "torch" in sys.modules:  # Then it costs little to register `torch.ops.mindsd_kit` at once.
+    import_module("mindsd_kit.layers")
 
 
 def __getattr__(name: str) -> object:

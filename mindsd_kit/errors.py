@@ -1,8 +1,9 @@
 """The package's errors. Each is also the built-in type that a caller would catch."""
 
+import contextlib
 import difflib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class MindsdError(Exception):
@@ -15,6 +16,10 @@ class ArgumentError(MindsdError, ValueError):
 
 class ArgumentTypeError(MindsdError, TypeError):
     """An argument has the wrong type."""
+
+
+class OperatorError(ArgumentError, RuntimeError):
+    """A bad argument to an operator whose vendor raises RuntimeError for it."""
 
 
 class ConfigError(MindsdError, ValueError):
@@ -31,6 +36,15 @@ class FallbackError(MindsdError, RuntimeError):
 
 class UnsupportedModelError(MindsdError, TypeError):
     """The object is not a model that can be patched."""
+
+
+@contextlib.contextmanager
+def as_runtime_errors() -> Iterator[None]:
+    """Make argument errors catchable as RuntimeError too. Also a decorator."""
+    try:
+        yield
+    except (ArgumentError, ArgumentTypeError) as error:
+        raise OperatorError(str(error)) from None
 
 
 def brief(value: object) -> str:

@@ -6,6 +6,8 @@ from mindsd_kit.backends import native
 from mindsd_kit.plan import BlockPlan
 
 MIN_TOKENS = 1024
+_MIN_DENSE_TOKENS = 512
+_FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA
 
 
 def refusal(q: torch.Tensor, v: torch.Tensor) -> str | None:
@@ -16,6 +18,22 @@ def refusal(q: torch.Tensor, v: torch.Tensor) -> str | None:
     if (size := max(q.shape[3], v.shape[3])) > native.MAX_HEAD_SIZE:
         return f"it takes head sizes up to {native.MAX_HEAD_SIZE}, not {size}"
     return native.why_missing()
+
+
+def beats_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """Whether to run dense attention here, if it has at most a padding mask.
+
+    Half types and gradients stay with torch, which can use matrix units and has a fused backward pass.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and q.dtype == torch.float32
+        and min(q.shape[2], k.shape[2]) >= _MIN_DENSE_TOKENS
+        and not (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+        and not torch.is_autocast_enabled("cpu")
+        and refusal(q, v) is None
+        and native.instruction_set() in _FAST_INSTRUCTION_SETS
+    )
 
 
 def attend(

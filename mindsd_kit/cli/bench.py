@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
 
 def bench(
-    only: Annotated[list[str] | None, Option(help="Run only this suite: sparse or precision. Repeatable.")] = None,
+    only: Annotated[list[str] | None, Option(help="sparse, precision, relpos, roll or fused. Repeatable.")] = None,
     tokens: Annotated[int, Option(min=128, max=131_072, help="Sequence length of the attention cases.")] = 8192,
-    repeats: Annotated[int, Option(min=1, max=1000, help="Timed runs of each contender.")] = 9,
+    repeats: Annotated[int, Option(min=1, max=1000, help="The fewest timed runs of each contender.")] = 9,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     as_json: flags.Json = False,
@@ -54,6 +54,7 @@ def _describe(case: "Case") -> str:
             "" if entry.seconds is None else f"{entry.seconds * 1000:9.2f} ms",
             "" if entry.speed_up is None else f"{entry.speed_up:.2f}×",
             "" if entry.error is None else f"error {entry.error:.1e}",
+            "" if entry.peak_bytes is None else f"peak {entry.peak_bytes / 1e6:.0f} MB",
             entry.note,
         )
         for entry in case.entries

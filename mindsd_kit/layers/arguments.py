@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 
-from mindsd_kit.backends.execute import check_qkv
 from mindsd_kit.config.schema import BACKEND_NAMES
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief, suggest
 from mindsd_kit.layout import Span, TokenLayout
@@ -26,6 +25,17 @@ def check_tensor(name: str, value: object, ndim: int | None = None, axes: str = 
         raise ArgumentTypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if ndim is not None and value.ndim != ndim:
         raise ArgumentError(f"{name} has shape {list(value.shape)}; it needs {ndim} axes, {axes}")
+
+
+def check_indices(name: str, value: torch.Tensor, ndim: int, axes: str) -> None:
+    check_tensor(name, value, ndim, axes)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise ArgumentTypeError(f"{name} is {value.dtype}; make it torch.int32 or torch.int64")
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ArgumentTypeError(f"{name}={brief(value)} must be True or False")
 
 
 def is_integer(value: object) -> bool:
@@ -67,23 +77,6 @@ def softmax_scale(scale: float | None, head_size: int) -> float:
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real) or not -math.inf < scale < math.inf:
         raise ArgumentError(f"scale={brief(scale)} must be a finite number, or None for head size ** -0.5")
     return float(scale)
-
-
-def swap_layout(x: torch.Tensor, layout: str) -> torch.Tensor:
-    """Between BNSD and `layout`, in either direction."""
-    return x.transpose(1, 2) if layout == "BSND" else x
-
-
-def heads_first(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Checked BNSD views of attention inputs."""
-    check_choice("layout", layout, ("BNSD", "BSND"))
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        check_tensor(name, x, 4, layout)
-    q, k, v = (swap_layout(x, layout) for x in (q, k, v))
-    check_qkv(q, k, v)
-    return q, k, v
 
 
 def token_layout(

@@ -7,6 +7,7 @@ import torch
 
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.layers import arguments
+from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.plan import BlockPlan
 
 
@@ -35,11 +36,12 @@ def block_sparse_attention(
     Returns:
         The output in `layout`, or `(output, lse)`. A query with no allowed key gives zeros and −inf.
     """
-    q, k, v = arguments.heads_first(q, k, v, layout)
+    q, k, v = heads_first(q, k, v, layout)
     arguments.check_tensor("block_mask", block_mask, 4, "[B or 1, N or 1, query blocks, key blocks]")
     arguments.check_backend(backend)
+    arguments.check_flag("return_lse", return_lse)
     plan = BlockPlan(block_mask, arguments.block_shape("block_size", block_size, q.shape[2], k.shape[2]))
     plan.check_fits(q, k)
     out, lse = execute(q, k, v, plan, arguments.softmax_scale(scale, q.shape[3]), backend)
-    out = arguments.swap_layout(out, layout)
+    out = from_bnsd(out, layout)
     return (out, lse) if return_lse else out

@@ -8,6 +8,7 @@ from mindsd_kit.backends.execute import execute
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
 from mindsd_kit.layers.masks.methods import plan_blocks
+from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 
 
 def sparse_attention(
@@ -42,11 +43,11 @@ def sparse_attention(
         scale: multiplies the logits. None means `D ** -0.5`.
         backend: `auto` may fall back, with a warning. A named back end runs or raises.
     """
-    q, k, v = arguments.heads_first(q, k, v, layout)
+    q, k, v = heads_first(q, k, v, layout)
     if max_error is not None:
         raise ArgumentError(f"max_error={brief(max_error)} is not supported in this version; pass None")
     arguments.check_backend(backend)
     tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
     scale = arguments.softmax_scale(scale, q.shape[3])
     plan = plan_blocks(method, q, k, tokens, sparsity, options, scale)
-    return arguments.swap_layout(execute(q, k, v, plan, scale, backend)[0], layout)
+    return from_bnsd(execute(q, k, v, plan, scale, backend)[0], layout)

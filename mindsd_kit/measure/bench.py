@@ -7,13 +7,16 @@ from typing import Any
 import torch
 
 from mindsd_kit.backends import native
-from mindsd_kit.measure import sparse_kernel
+from mindsd_kit.measure import operators, sparse_kernel
 from mindsd_kit.measure.timing import Case, Setup
 from mindsd_kit.runtime.report import versions
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "sparse": sparse_kernel.speed,
     "precision": sparse_kernel.precision,
+    "relpos": operators.rel_pos,
+    "roll": operators.roll,
+    "fused": operators.fused,
 }
 
 

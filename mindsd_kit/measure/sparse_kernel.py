@@ -62,13 +62,6 @@ class _Problem:
         return lambda: compiled(q, k, v, block_mask=mask)
 
 
-def _within(entry: Entry, limit: float) -> bool:
-    if entry.error is not None and entry.error <= limit:
-        return True
-    entry.note = f"WRONG: the limit is {limit:.1e}"
-    return False
-
-
 def speed(setup: Setup) -> Iterator[Case]:
     for head_size in HEAD_SIZES:
         yield _speed_case(setup, head_size)
@@ -86,14 +79,14 @@ def _speed_case(setup: Setup, head_size: int) -> Case:
     except Exception as error:  # It needs a compiler, and fails in many ways without one.
         flex.note = f"did not run: {type(error).__name__}"
     else:
-        if _within(flex, 10 * limit):
+        if flex.within(10 * limit):
             runs[_FLEX] = run_flex
 
     title = (
         f"block_sparse_attention: {setup.tokens} tokens, {HEADS} heads of {head_size}, {setup.dtype}, "
         f"{problem.kept} of {problem.mask.shape[3]} blocks kept"
     )
-    case = Case(title, [dense, flex, ours], passed=_within(ours, limit))
+    case = Case(title, [dense, flex, ours], passed=ours.within(limit))
     if case.passed:
         time_interleaved(case, {**runs, OURS: problem.ours}, setup)
     return case
@@ -103,4 +96,4 @@ def precision(setup: Setup) -> Iterator[Case]:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for head_size in HEAD_SIZES:
             peer, ours, limit = _Problem(setup, head_size, dtype).check()
-            yield Case(f"precision: head size {head_size}, {dtype}", [peer, ours], passed=_within(ours, limit))
+            yield Case(f"precision: head size {head_size}, {dtype}", [peer, ours], passed=ours.within(limit))

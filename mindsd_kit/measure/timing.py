@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 OURS = "mindsd-kit"
+_SECONDS_PER_REPEAT = 0.4  # Quick cases are noisy, so they get further rounds.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,15 @@ class Entry:
     error: float | None = None  # relative, against the case's reference
     seconds: float | None = None  # median; None if it was not timed
     speed_up: float | None = None  # over the case's first entry
+    peak_bytes: int | None = None
     note: str = ""
+
+    def within(self, limit: float) -> bool:
+        """Whether the error is acceptable. If not, the note says so."""
+        if self.error is not None and self.error <= limit:
+            return True
+        self.note = f"WRONG: the limit is {limit:.1e}"
+        return False
 
 
 @dataclass
@@ -43,11 +52,14 @@ def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
 def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: Setup) -> None:
     """Time the named entries in turn, again and again, so that a busy spell slows all of them alike."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(setup.repeats):
-        for name, run in runs.items():
+    deadline = time.perf_counter() + setup.repeats * _SECONDS_PER_REPEAT
+    rounds = 0
+    while rounds < setup.repeats or time.perf_counter() < deadline:
+        rounds += 1
+        for name in list(runs)[:: 1 if rounds % 2 else -1]:  # Whoever runs second finds warmer caches.
             _wait(setup.device)
             started = time.perf_counter()
-            run()
+            runs[name]()
             _wait(setup.device)
             samples[name].append(time.perf_counter() - started)
     baseline = statistics.median(samples[case.entries[0].name])

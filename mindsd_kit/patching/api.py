@@ -1,5 +1,6 @@
 """`patch`, `unpatch` and the handle."""
 
+import dataclasses
 import weakref
 from collections.abc import Mapping
 from typing import Any, Self
@@ -8,20 +9,27 @@ import torch
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, UnsupportedModelError, suggest
-from mindsd_kit.patching import seam
+from mindsd_kit.patching import seam, vision
 from mindsd_kit.patching.families import family_of, unsupported
 from mindsd_kit.patching.site import Site
 from mindsd_kit.patching.steps import StepTracker
 from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.report import Report
 
+# Which patch each model got last.
+_OWNERS: "weakref.WeakKeyDictionary[torch.nn.Module, Engine]" = weakref.WeakKeyDictionary()
+
 
 class Handle:
     """A patch in place. As a context manager, it removes the patch on exit."""
 
-    def __init__(self, engine: Engine, steps: StepTracker | None, models: list[torch.nn.Module]) -> None:
-        self._engine, self._manual_steps = engine, steps
+    def __init__(
+        self, engine: Engine, steps: StepTracker | None, models: list[torch.nn.Module], notes: tuple[str, ...] = ()
+    ) -> None:
+        self._engine, self._manual_steps, self._notes = engine, steps, notes
         self._models = weakref.WeakSet(models)
+        for model in models:
+            _OWNERS[model] = engine
 
     @property
     def config(self) -> Config:
@@ -29,13 +37,14 @@ class Handle:
 
     def report(self) -> Report:
         """The latest generation."""
-        return self._engine.report()
+        report = self._engine.report()
+        return dataclasses.replace(report, notes=self._notes + report.notes)
 
     def set_step(self, i: int, total: int) -> None:
         """For a bare model in a loop of your own: call once before each denoising step."""
         if self._manual_steps is None:
             raise ArgumentError(
-                "set_step is for a bare model; a pipeline's steps come from its scheduler. "
+                "set_step is for a bare diffusion model; a pipeline's steps come from its scheduler. "
                 "For a loop of your own, use patch(pipe.transformer)"
             )
         self._engine.set_step(i, total)
@@ -44,8 +53,8 @@ class Handle:
     def remove(self) -> None:
         """Undo this patch. A later patch that has replaced it stays."""
         for model in self._models:
-            if (site := seam.installed_site(model)) and site.engine is self._engine:
-                seam.uninstall(model)
+            if _OWNERS.get(model) is self._engine:
+                unpatch(model)
 
     def __enter__(self) -> Self:
         return self
@@ -56,6 +65,9 @@ class Handle:
 
 def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Handle:
     """Make the self-attention of a diffusers pipeline, or of a bare model, sparse. Patching again replaces.
+
+    On transformers' Swin and SAM-style vision encoders, it swaps in `layers.roll` and the relative-position
+    attention instead. Those are exact, and take no config.
 
     Args:
         target: the pipeline or model. If this function raises, it is left as it was.
@@ -69,6 +81,13 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
     sites = {
         part: Site(name, part, family, engine, steps) for name, part in parts.items() if (family := family_of(part))
     }
+    if not sites and is_bare and vision.swappable(parts["transformer"]):
+        if config is not None or overrides:
+            raise ArgumentError(
+                f"{type(target).__name__} only gets exact, faster operators, so it takes no config; call patch(model)"
+            )
+        encoder = parts["transformer"]
+        return Handle(Engine(Config(method="dense")), None, [encoder], vision.install(encoder))
     if not sites:
         raise unsupported(type(parts.get("transformer", parts.get("unet", target))).__name__)
     # A component may be None, as the second expert is in Wan 2.1, and a config may serve both versions.
@@ -88,6 +107,7 @@ def unpatch(target: object) -> None:
     for part in _parts(target).values():
         if isinstance(part, torch.nn.Module):
             seam.uninstall(part)
+            vision.uninstall(part)
 
 
 def _parts(target: object) -> dict[str, Any]:

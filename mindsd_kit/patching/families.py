@@ -62,6 +62,7 @@ def family_of(model: object) -> Family | None:
 
 def unsupported(class_name: str) -> UnsupportedModelError:
     return UnsupportedModelError(
-        f"cannot patch {class_name}; the supported models are {', '.join(FAMILIES)}. "
+        f"cannot patch {class_name}; the supported models are {', '.join(FAMILIES)}, "
+        "and transformers' Swin and SAM-style vision encoders. "
         "Other models can call mindsd_kit.SparseAttention themselves"
     )

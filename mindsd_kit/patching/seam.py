@@ -5,16 +5,13 @@ the SDPA call inside. Processors, `forward` and diffusers' hooks stay untouched,
 caches and offload work before and after patching. docs/architecture.md has the alternatives.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
-from torch.overrides import TorchFunctionMode
 
-from mindsd_kit.patching import compiled
+from mindsd_kit.patching import compiled, subclass
 from mindsd_kit.patching.site import NATIVE, SdpaCall, Site, tag
 from mindsd_kit.runtime.schedule import Settings
 
@@ -29,15 +26,10 @@ class _Mark(NamedTuple):
 
 def install(model: Any, site: Site) -> None:
     for layer, module in enumerate(site.family.attention_modules(model)):
-        if not hasattr(module, "_mindsd_base"):
-            module.__class__ = _patched_class(module.__class__)  # type: ignore[arg-type]
+        subclass.apply(module, _attention_methods)
         vars(module)["_mindsd_mark"] = _Mark(site, layer, tag(layer))
     model._mindsd_site = site
     model._mindsd_hook = model.register_forward_pre_hook(_observe_inputs, with_kwargs=True)
-
-
-def installed_site(model: torch.nn.Module) -> Site | None:
-    return vars(model).get("_mindsd_site")
 
 
 def uninstall(model: torch.nn.Module) -> None:
@@ -45,9 +37,8 @@ def uninstall(model: torch.nn.Module) -> None:
         return
     vars(model).pop("_mindsd_hook").remove()
     for module in model.modules():
-        # If another library has subclassed ours since, ours stays beneath it, and does nothing without a mark.
-        if vars(module).pop("_mindsd_mark", None) and (base := vars(type(module)).get("_mindsd_base")):
-            module.__class__ = base
+        if vars(module).pop("_mindsd_mark", None):
+            subclass.undo(module)
 
 
 def _observe_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -63,8 +54,7 @@ def _observe_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         site.observe(timestep, layout_inputs)
 
 
-@functools.cache
-def _patched_class(base: Any) -> type:
+def _attention_methods(base: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         mark = getattr(self, "_mindsd_mark", None)
         if mark is None:
@@ -91,7 +81,7 @@ def _patched_class(base: Any) -> type:
             mark.site.fall_back(mark.layer, "the attention processor made no SDPA call")
         return result
 
-    return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__, "_mindsd_base": base})
+    return {"__call__": __call__}
 
 
 def _chosen_kernel(processor: Any) -> str:
@@ -101,23 +91,15 @@ def _chosen_kernel(processor: Any) -> str:
     return choice.value if isinstance(choice, AttentionBackendName) else choice
 
 
-class _ReplaceSdpa(TorchFunctionMode):
+class _ReplaceSdpa(subclass.Replace):
     """Without settings, the call is being compiled, and an opaque operator decides when it runs."""
 
     def __init__(self, mark: _Mark, settings: Settings | None, kernel: str) -> None:
-        super().__init__()
+        super().__init__(F.scaled_dot_product_attention)
         self.mark, self.settings, self.kernel = mark, settings, kernel
         self.replaced = False
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.Tensor.unflatten:  # Dynamo cannot trace the method inside a mode.
-            return torch.unflatten(*args, **kwargs)
-        if func is not F.scaled_dot_product_attention:
-            return func(*args, **kwargs)
-
+    def replacement(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         call = SdpaCall(*args, **kwargs).autocast()
         if call.query.ndim != 4 or call.query.shape[2] != call.key.shape[2]:
             return call.run_dense(self.kernel)  # an adapter's cross-attention

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
+from mindsd_kit.backends.dense import dense_attention
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
 from mindsd_kit.layers import arguments
+from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.report import Report
 from mindsd_kit.runtime.schedule import Layer
@@ -62,7 +63,7 @@ class SparseAttention:
             num_layers: needed only if the config selects layers by percentage.
             model: the name that the `model` key of a rule selects.
         """
-        q, k, v = arguments.heads_first(q, k, v, layout)
+        q, k, v = heads_first(q, k, v, layout)
         tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
         scale = arguments.softmax_scale(scale, q.shape[3])
         layer = arguments.integer("layer", layer, 0)
@@ -79,5 +80,5 @@ class SparseAttention:
             if key_mask is not None:
                 mask = key_mask[:, None, None]
                 k, v = (torch.where(mask.mT, x, 0) for x in (k, v))  # as in sparse calls, padding may hold anything
-            out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-        return arguments.swap_layout(out, layout)
+            out = dense_attention(q, k, v, scale, allowed=mask)
+        return from_bnsd(out, layout)

@@ -7,13 +7,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindsd_kit import MindsdError
 from mindsd_kit.backends import native, reference
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.plan import BlockPlan
 from tests.support import oracle
+from tests.support.allocations import LargestTensor
 from tests.support.plans import expected_results, random_problem
 
 KERNELS = ["reference", *native.instruction_sets()]
@@ -117,16 +117,8 @@ def test_a_faulty_plan_is_refused_and_does_not_crash(fault):
 
 
 def test_reference_builds_nothing_square():
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     q, k, v = oracle.random_qkv(heads=1, q_len=2048)
-    with Largest() as largest:
+    with LargestTensor() as largest:
         reference.compute(q, k, v, BlockPlan(torch.ones(1, 1, 1, 1, dtype=torch.bool), (2048, 2048)), 1.0)
     assert 0 < largest.elements <= 128 * 2048
 

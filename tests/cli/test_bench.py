@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mindsd_kit.measure import sparse_kernel
+from mindsd_kit.measure import operators, sparse_kernel, timing
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
 
@@ -29,6 +29,16 @@ def test_a_wrong_result_is_not_timed_and_fails_the_run(mindsd, monkeypatch):
 def test_precision_suite(mindsd):
     result = mindsd(*SMALL, "--only", "precision")
     assert (result.code, result.out.count("cpu back end")) == (0, 6)
+
+
+def test_operator_suites(mindsd, monkeypatch):
+    monkeypatch.setattr(operators, "SAM_SIDE", 6)
+    monkeypatch.setattr(operators, "SWIN_SHAPE", (2, 8, 8, 4))
+    monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
+    result = mindsd(*SMALL, "--only", "relpos", "--only", "roll", "--only", "fused", "--json")
+    cases = json.loads(result.out)["cases"]
+    assert (result.code, len(cases)) == (0, 6)
+    assert all(case["entries"][1]["speed_up"] > 0 for case in cases)
 
 
 def test_unknown_suite(mindsd):

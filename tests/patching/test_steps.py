@@ -76,7 +76,7 @@ def test_bare_model_in_a_loop():
 
 
 def test_a_pipeline_refuses_set_step(job):
-    with pytest.raises(ValueError, match="bare model"):
+    with pytest.raises(ValueError, match="bare diffusion model"):
         patch(job.pipe).set_step(0, 4)
 
 
