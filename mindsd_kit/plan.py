@@ -1,6 +1,7 @@
 """The block plan: what a sparse method hands to a back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -55,17 +56,25 @@ class BlockPlan:
                     f"in blocks of {q_block}×{k_block} need [{expected}]"
                 )
 
+    def to(self, device: torch.device | str) -> "BlockPlan":
+        moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, torch.Tensor)}
+        return replace(self, **moved)
+
+    def lengths(self, k: torch.Tensor) -> torch.Tensor:
+        """`[B]`: the keys that are not padding."""
+        return torch.full((len(k),), k.shape[2], device=k.device) if self.key_lengths is None else self.key_lengths
+
+    def keys_per(self, size: int, k: torch.Tensor) -> torch.Tensor:
+        """`[B, groups]`: how many keys in each group of `size` are not padding."""
+        return (self.lengths(k)[:, None] - torch.arange(0, k.shape[2], size, device=k.device)).clamp(0, size)
+
     def work(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
         """Query-key pairs that the plan computes, and that dense attention would, as a tensor on the device."""
         batch, heads, q_len, _ = q.shape
-        mask = self.block_mask.expand(batch, heads, -1, -1)
-        lengths = self.key_lengths
-        if lengths is None:
-            lengths = torch.full((batch,), k.shape[2], device=mask.device)
         q_block, k_block = self.block_size
-        queries = (q_len - q_block * torch.arange(mask.shape[2], device=mask.device)).clamp(max=q_block)
-        keys = (lengths[:, None] - k_block * torch.arange(mask.shape[3], device=mask.device)).clamp(0, k_block)
+        queries = (q_len - torch.arange(0, q_len, q_block, device=q.device)).clamp(max=q_block)
+        keys = self.keys_per(k_block, k)
         summaries = (keys + self.summary_size - 1) // self.summary_size if self.summary_size else 0 * keys
-        attending = (mask.sum(dim=1) * queries[:, None]).sum(dim=1)
+        attending = (self.block_mask.expand(batch, heads, -1, -1).sum(dim=1) * queries[:, None]).sum(dim=1)
         computed = attending * keys + (heads * q_len - attending) * summaries
-        return torch.stack([computed.sum(), lengths.sum() * heads * q_len])
+        return torch.stack([computed.sum(), keys.sum() * heads * q_len])

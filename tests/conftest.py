@@ -5,13 +5,17 @@ import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state():
+    from mindsd_kit.backends import first_use
     from mindsd_kit.backends.choice import announce_fallback
 
     torch.manual_seed(0)
     announce_fallback.cache_clear()
+    first_use._verdicts.clear()

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from mindsd_kit.backends import cpu, reference
-from mindsd_kit.errors import BackendError, brief
+from mindsd_kit.backends import cpu, npu, reference, triton
+from mindsd_kit.errors import BackendError, brief, suggest
 from mindsd_kit.plan import BlockPlan
 
 logger = logging.getLogger("mindsd_kit")
@@ -16,10 +16,16 @@ logger = logging.getLogger("mindsd_kit")
 class Backend(Protocol):
     """A back end is a module with these names."""
 
-    MIN_TOKENS: int  # the shortest sequence on which planning and a sparse call beat dense attention
+    @property
+    def MIN_TOKENS(self) -> int:
+        """The shortest sequence on which planning and a sparse call beat dense attention."""
 
-    def refusal(self, q: torch.Tensor, v: torch.Tensor) -> str | None:
-        """Why these inputs cannot run here, or None if they can."""
+    @property
+    def KERNEL(self) -> str | None:
+        """The name of its kernel, if that must pass a first-use check."""
+
+    def refusal(self, q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:
+        """Why these inputs, or this plan's block sizes, cannot run here. None if they can."""
 
     def attend(
         self,
@@ -34,8 +40,8 @@ class Backend(Protocol):
         """Execute a checked plan on non-empty BNSD tensors, filling `out` and `lse`."""
 
 
-BACKENDS: dict[str, Backend] = {"reference": reference, "cpu": cpu}
-_KERNEL_FOR_DEVICE = {"cpu": "cpu"}
+BACKENDS: dict[str, Backend] = {"reference": reference, "cpu": cpu, "triton": triton, "npu": npu}
+_KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton", "npu": "npu"}
 
 
 class Choice(NamedTuple):
@@ -43,26 +49,29 @@ class Choice(NamedTuple):
     fallback: str | None = None  # why `auto` had to settle for the reference back end
 
 
-def check_available(requested: str) -> None:
-    if requested != "auto" and requested not in BACKENDS:
-        raise BackendError(f"backend={brief(requested)} is not in this version; use auto, {', '.join(BACKENDS)}")
-
-
-def choose_backend(requested: str, q: torch.Tensor, v: torch.Tensor) -> Choice:
+def choose_backend(requested: str, q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> Choice:
     """Resolve `auto`, or raise if a named back end cannot take the inputs."""
     if requested == "auto":
         name = _KERNEL_FOR_DEVICE.get(q.device.type)
         if name is None:
             return Choice("reference", f"there is no sparse kernel for {q.device.type} devices")
-        refusal = BACKENDS[name].refusal(q, v)
+        refusal = BACKENDS[name].refusal(q, v, plan)
         return Choice("reference", f"the {name} back end cannot run: {refusal}") if refusal else Choice(name)
-    check_available(requested)
-    if refusal := BACKENDS[requested].refusal(q, v):
+    if requested not in BACKENDS:
+        raise BackendError(f"backend={brief(requested)} is unknown; {suggest(requested, ['auto', *BACKENDS])}")
+    if refusal := BACKENDS[requested].refusal(q, v, plan):
         raise BackendError(f"backend={requested!r} cannot run this call: {refusal}. backend='auto' falls back")
     return Choice(requested)
+
+
+def accepts(refusal: str | None) -> bool:
+    """Whether a kernel takes a call. If it does not, the user is told why."""
+    if refusal is not None:
+        announce_fallback(refusal)
+    return refusal is None
 
 
 @functools.lru_cache(maxsize=64)
 def announce_fallback(reason: str) -> None:
     """Warn once for each reason."""
-    logger.warning("mindsd-kit is using its slower reference back end, because %s", reason)
+    logger.warning("mindsd-kit takes a slower path, because %s", reason)

@@ -5,12 +5,13 @@ import torch
 from mindsd_kit.backends import native
 from mindsd_kit.plan import BlockPlan
 
+KERNEL = None
 MIN_TOKENS = 1024
 _MIN_DENSE_TOKENS = 512
 _FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA
 
 
-def refusal(q: torch.Tensor, v: torch.Tensor) -> str | None:
+def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:
     if q.device.type != "cpu":
         return f"it needs CPU tensors, not {q.device.type}"
     if q.dtype not in native.DTYPES:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.backends import reference
+from mindsd_kit.backends import first_use, reference
 from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend
-from mindsd_kit.errors import ArgumentError, ArgumentTypeError
+from mindsd_kit.errors import ArgumentError, ArgumentTypeError, BackendError
 from mindsd_kit.plan import BlockPlan
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -76,13 +76,23 @@ def _attention(
     check_qkv(q, k, v)
     plan = BlockPlan(block_mask, (q_block, k_block), query_order, key_order, key_lengths, summary_size)
     plan.check_fits(q, k)
-    choice = choose_backend(backend, q, v)
-    if choice.fallback:
-        announce_fallback(choice.fallback)
+    name, fallback = choose_backend(backend, q, v, plan)
+    if fallback:
+        announce_fallback(fallback)
     out, lse = _empty_results(q, k, v)
     if q.numel() == 0 or k.numel() == 0:
         return out.zero_(), lse.fill_(-math.inf)
-    BACKENDS[choice.name].attend(q, k, v, plan, scale, out, lse)
+    try:
+        BACKENDS[name].attend(q, k, v, plan, scale, out, lse)
+    except Exception as error:
+        kernel = BACKENDS[name].KERNEL
+        if kernel is None or isinstance(error, torch.OutOfMemoryError):
+            raise
+        fault = first_use.distrust(kernel, q, (q.shape[3], v.shape[3]), error)
+        if backend != "auto":
+            raise BackendError(fault) from error
+        announce_fallback(choose_backend(backend, q, v).fallback)
+        reference.attend(q, k, v, plan, scale, out, lse)
     return out, lse
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mindsd_kit.cli import bench, generate
+from mindsd_kit.cli import bench, generate, verify
 from mindsd_kit.cli.console import say
 from mindsd_kit.errors import MindsdError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(bench.bench)
+app.command()(verify.verify)
 
 
 def main(args: list[str] | None = None) -> None:

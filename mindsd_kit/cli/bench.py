@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags
-from mindsd_kit.cli.console import print_result, say, table
+from mindsd_kit.cli.console import facts_table, print_result, say, table
 from mindsd_kit.errors import ArgumentError, brief, suggest
 
 if TYPE_CHECKING:
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def bench(
     only: Annotated[list[str] | None, Option(help="sparse, precision, relpos, roll or fused. Repeatable.")] = None,
-    tokens: Annotated[int, Option(min=128, max=131_072, help="Sequence length of the attention cases.")] = 8192,
+    tokens: Annotated[
+        int | None, Option(min=128, max=131_072, help="Default: 8192 on a CPU, else 32760 and 75600.")
+    ] = None,
     repeats: Annotated[int, Option(min=1, max=1000, help="The fewest timed runs of each contender.")] = 9,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
@@ -25,7 +27,8 @@ def bench(
     import torch
 
     from mindsd_kit.cli import devices
-    from mindsd_kit.measure.bench import SUITES, environment
+    from mindsd_kit.measure.bench import SUITES
+    from mindsd_kit.measure.environment import environment
     from mindsd_kit.measure.timing import Setup
 
     for name in only or ():
@@ -33,14 +36,14 @@ def bench(
             raise ArgumentError(f"--only {brief(name)} is not a suite; {suggest(name, SUITES)}")
     torch_device = devices.pick_device(device)
     setup = Setup(torch_device, devices.pick_dtype(dtype, torch_device), tokens, repeats)
-    facts = environment(setup)
+    facts = environment([torch_device])
     cases: list[Case] = []
     with torch.no_grad():
         for name in only or SUITES:
             say(f"Running {name}")
             cases += SUITES[name](setup)
 
-    heading = ", ".join(f"{key} {value}" for key, value in facts.items())
+    heading = facts_table(facts)
     data = {"environment": facts, "cases": [dataclasses.asdict(case) for case in cases]}
     print_result("\n\n".join([heading, *map(_describe, cases)]), data, as_json)
     if not all(case.passed for case in cases):

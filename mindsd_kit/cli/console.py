@@ -23,3 +23,7 @@ def print_result(text: str, data: dict[str, Any], as_json: bool) -> None:
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def facts_table(facts: dict[str, Any]) -> str:
+    return table([(name, str(value)) for name, value in facts.items() if value is not None])

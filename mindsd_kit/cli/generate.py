@@ -45,11 +45,9 @@ def generate(
         parse_prompt(prompt)
 
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
-        from mindsd_kit.backends.choice import check_available
         from mindsd_kit.cli import devices, pipelines
         from mindsd_kit.patching import patch
 
-        check_available(settings.backend)
         torch_device = devices.pick_device(device)
         torch_dtype = devices.pick_dtype(dtype, torch_device)
         if offload and torch_device.type == "cpu":

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mindsd_kit.backends.choice import accepts
 from mindsd_kit.backends.dense import dense_attention
+from mindsd_kit.backends.npu import rel_pos as npu_rel_pos
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.layers import arguments
 
@@ -56,13 +58,19 @@ def rel_pos_attention(qkv: torch.Tensor, heads: int, tables: tuple[torch.Tensor,
     """From the projection `(B, H, W, 3·C)` to `(B, H, W, C)`."""
     batch, height, width, channels = qkv.shape
     size = channels // (3 * heads)
-    q, k, v = qkv.reshape(batch, height, width, 3, heads, size).unbind(dim=3)
-    if tables is not None:
-        by_row = torch.einsum("bhwnd,hkd->bhwnk", q, _by_offset(tables[0], height).to(q.dtype))
-        by_column = torch.einsum("bhwnd,wkd->bhwnk", q, _by_offset(tables[1], width).to(q.dtype))
-        q, k = _fold_bias(q, k, by_row * size**0.5, by_column * size**0.5)
-    q, k, v = (x.flatten(1, 2).transpose(1, 2) for x in (q, k, v))
-    return dense_attention(q, k, v, size**-0.5).transpose(1, 2).reshape(batch, height, width, heads * size)
+    q, k, v = qkv.reshape(batch, height * width, 3, heads, size).permute(2, 0, 3, 1, 4)
+    if tables is None:
+        out = dense_attention(q, k, v, size**-0.5)
+    else:
+        on_grid = q.unflatten(2, (height, width))
+        by_row = torch.einsum("bnhwd,hkd->bnhwk", on_grid, _by_offset(tables[0], height).to(q.dtype)).flatten(2, 3)
+        by_column = torch.einsum("bnhwd,wkd->bnhwk", on_grid, _by_offset(tables[1], width).to(q.dtype)).flatten(2, 3)
+        if q.device.type == "npu" and batch and accepts(npu_rel_pos.refusal(q, by_row)):
+            out = npu_rel_pos.attend(q, k, v, by_row, by_column)
+        else:
+            q, k = _fold_bias(q, k, by_row * size**0.5, by_column * size**0.5)
+            out = dense_attention(q, k, v, size**-0.5)
+    return out.transpose(1, 2).reshape(batch, height, width, heads * size)
 
 
 def _by_offset(table: torch.Tensor, side: int) -> torch.Tensor:
@@ -81,8 +89,8 @@ def _fold_bias(
 
     The product then holds the bias, which is never built. Zeros fill up to a multiple of 8, for fused kernels.
     """
-    batch, height, width, heads, size = q.shape
-    rows = torch.eye(height, dtype=q.dtype, device=q.device)[:, None, None].expand(batch, -1, width, heads, -1)
-    columns = torch.eye(width, dtype=q.dtype, device=q.device)[:, None].expand(batch, height, -1, heads, -1)
-    zeros = q.new_zeros(batch, height, width, heads, -(size + height + width) % 8)
-    return torch.cat([q, by_row, by_column, zeros], dim=4), torch.cat([k, rows, columns, zeros], dim=4)
+    height, width = by_row.shape[3], by_column.shape[3]
+    rows = torch.eye(height, dtype=q.dtype, device=q.device).repeat_interleave(width, dim=0).expand_as(by_row)
+    columns = torch.eye(width, dtype=q.dtype, device=q.device).repeat(height, 1).expand_as(by_column)
+    zeros = q.new_zeros(*q.shape[:3], -(q.shape[3] + height + width) % 8)
+    return torch.cat([q, by_row, by_column, zeros], dim=3), torch.cat([k, rows, columns, zeros], dim=3)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from mindsd_kit.backends.choice import accepts, choose_backend
+from mindsd_kit.backends.dense import padded_dense_attention
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
@@ -41,7 +43,8 @@ def sparse_attention(
         key_mask: bool `[B, S]`, False for padding.
         protect: bool `[B, S]`, True for further tokens that stay exact, as queries and as keys.
         scale: multiplies the logits. None means `D ** -0.5`.
-        backend: `auto` may fall back, with a warning. A named back end runs or raises.
+        backend: `auto` may fall back, with a warning: on an accelerator, to dense attention. A named back end
+            runs or raises.
     """
     q, k, v = heads_first(q, k, v, layout)
     if max_error is not None:
@@ -50,4 +53,7 @@ def sparse_attention(
     tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
     scale = arguments.softmax_scale(scale, q.shape[3])
     plan = plan_blocks(method, q, k, tokens, sparsity, options, scale)
+    # On an accelerator without a usable kernel, plain torch would lose to the fused dense one.
+    if q.device.type != "cpu" and not accepts(choose_backend(backend, q, v).fallback):
+        return from_bnsd(padded_dense_attention(q, k, v, scale, key_mask), layout)
     return from_bnsd(execute(q, k, v, plan, scale, backend)[0], layout)

@@ -1,1 +1,1 @@
-"""Benchmarks: each result is checked, then timed beside its peers."""
+"""Checks and benchmarks that run on the user's own machine."""

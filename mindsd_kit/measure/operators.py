@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit import layers
+from mindsd_kit.measure.float64 import relative_error
 from mindsd_kit.measure.memory import peak_bytes
-from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, relative_error, time_interleaved
+from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
 
 Run = Callable[[], torch.Tensor]
 
@@ -19,7 +20,7 @@ def _compare(title: str, peer_name: str, peer: Run, ours: Run, setup: Setup, exa
     """Check our result against the peer's, then time both."""
     difference = relative_error(ours(), peer().cpu().double())
     limit = 0 if exact else max(1e-5, 2 * torch.finfo(setup.dtype).eps)
-    case = Case(f"{title}, {setup.dtype}", [Entry(peer_name), entry := Entry(OURS, difference)])
+    case = Case(f"{title}, {setup.dtype}", [Entry(peer_name, is_baseline=True), entry := Entry(OURS, difference)])
     case.passed = entry.within(limit)
     if case.passed:
         time_interleaved(case, {peer_name: peer, OURS: ours}, setup)
@@ -56,7 +57,8 @@ def roll(setup: Setup) -> Iterator[Case]:
 
 
 def fused(setup: Setup) -> Iterator[Case]:
-    long, short = setup.tokens // 2, setup.tokens // 8
+    long = (setup.tokens or 8192) // 2
+    short = long // 4
     padding = (torch.arange(short, device=setup.device) < 0.9 * short)[None, None, None]
     for label, heads, tokens, size, mask, causal in (
         ("no mask", 4, long, 64, None, False),

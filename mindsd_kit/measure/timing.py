@@ -15,7 +15,7 @@ _SECONDS_PER_REPEAT = 0.4  # Quick cases are noisy, so they get further rounds.
 class Setup:
     device: torch.device
     dtype: torch.dtype
-    tokens: int
+    tokens: int | None  # None: what suits the device
     repeats: int
 
 
@@ -26,7 +26,8 @@ class Entry:
     name: str
     error: float | None = None  # relative, against the case's reference
     seconds: float | None = None  # median; None if it was not timed
-    speed_up: float | None = None  # over the case's first entry
+    speed_up: float | None = None  # over the fastest baseline
+    is_baseline: bool = False
     peak_bytes: int | None = None
     note: str = ""
 
@@ -45,10 +46,6 @@ class Case:
     passed: bool = True  # whether our result was right
 
 
-def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
-    return float((result.cpu().double() - reference).norm() / reference.norm())
-
-
 def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: Setup) -> None:
     """Time the named entries in turn, again and again, so that a busy spell slows all of them alike."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
@@ -62,11 +59,11 @@ def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup
             runs[name]()
             _wait(setup.device)
             samples[name].append(time.perf_counter() - started)
-    baseline = statistics.median(samples[case.entries[0].name])
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    baselines = [medians[entry.name] for entry in case.entries if entry.is_baseline and entry.name in medians]
     for entry in case.entries:
-        if entry.name in samples:
-            entry.seconds = statistics.median(samples[entry.name])
-            entry.speed_up = baseline / entry.seconds
+        entry.seconds = medians.get(entry.name)
+        entry.speed_up = min(baselines) / entry.seconds if baselines and entry.seconds else None
 
 
 def _wait(device: torch.device) -> None:

@@ -34,10 +34,10 @@ def attend(
 ) -> torch.Tensor:
     site, layer = Site.tagged(site_tag), int(layer_tag)
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    settings = site.settings(layer, parallel=False)
+    settings = site.settings(layer, parallel=False) if call.is_self_attention() else None
     out = site.attend(layer, settings, call) if settings else None
     if out is None:
-        out = call.run_dense(kernel)
+        out = site.attend_dense(call, kernel)
     promised = empty_output(query, value)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 

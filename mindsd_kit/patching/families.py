@@ -18,10 +18,11 @@ class Family:
     attention: str  # a block's self-attention module
     layout_inputs: tuple[str, ...]  # the tensor arguments of `forward` that `layout` needs
     layout: Callable[..., Spans | None]  # (model config, *those tensors); None if the tokens form no grid
+    cross_attention: str | None = None  # a block's other attention module, which is always dense
     timestep_scale: float = 1.0  # the scheduler's timestep over the one that the model is given
 
-    def attention_modules(self, model: torch.nn.Module) -> list[torch.nn.Module]:
-        return [getattr(block, self.attention) for name in self.blocks for block in getattr(model, name)]
+    def attention_modules(self, model: torch.nn.Module, name: str | None) -> list[torch.nn.Module]:
+        return [getattr(block, name) for blocks in self.blocks for block in getattr(model, blocks)] if name else []
 
 
 def _wan_layout(config: Any, latents: torch.Tensor) -> Spans:
@@ -45,7 +46,7 @@ def _flux_layout(config: Any, text: torch.Tensor, image_ids: torch.Tensor) -> Sp
 
 
 FAMILIES = {
-    "WanTransformer3DModel": Family(("blocks",), "attn1", ("hidden_states",), _wan_layout),
+    "WanTransformer3DModel": Family(("blocks",), "attn1", ("hidden_states",), _wan_layout, cross_attention="attn2"),
     "FluxTransformer2DModel": Family(
         ("transformer_blocks", "single_transformer_blocks"),
         "attn",

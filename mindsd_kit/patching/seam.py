@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
 from mindsd_kit.patching import compiled, subclass
-from mindsd_kit.patching.site import NATIVE, SdpaCall, Site, tag
+from mindsd_kit.patching.site import ALWAYS_DENSE, NATIVE, SdpaCall, Site, tag
 from mindsd_kit.runtime.schedule import Settings
 
 
@@ -22,12 +22,16 @@ class _Mark(NamedTuple):
     site: Site
     layer: int
     layer_tag: torch.Tensor
+    always_dense: bool  # torch.compile may branch on this, but not on the layer number
 
 
 def install(model: Any, site: Site) -> None:
-    for layer, module in enumerate(site.family.attention_modules(model)):
+    family = site.family
+    layers = list(enumerate(family.attention_modules(model, family.attention)))
+    layers += [(ALWAYS_DENSE, module) for module in family.attention_modules(model, family.cross_attention)]
+    for layer, module in layers:
         subclass.apply(module, _attention_methods)
-        vars(module)["_mindsd_mark"] = _Mark(site, layer, tag(layer))
+        vars(module)["_mindsd_mark"] = _Mark(site, layer, tag(layer), layer == ALWAYS_DENSE)
     model._mindsd_site = site
     model._mindsd_hook = model.register_forward_pre_hook(_observe_inputs, with_kwargs=True)
 
@@ -61,13 +65,14 @@ def _attention_methods(base: Any) -> dict[str, Any]:
             return base.__call__(self, *args, **kwargs)
         processor = self.processor
         parallel = getattr(processor, "_parallel_config", None) is not None
-        compiling = torch.compiler.is_compiling()
-        settings = None if compiling and not parallel else mark.site.settings(mark.layer, parallel)
-        if settings is None and (parallel or not compiling):
+        # Under torch.compile, an opaque operator decides as it runs.
+        deferred = torch.compiler.is_compiling() and not parallel and not mark.always_dense
+        settings = None if deferred or mark.always_dense else mark.site.settings(mark.layer, parallel)
+        kernel = _chosen_kernel(processor)
+        if not (settings or deferred or (kernel == NATIVE and _on_npu(*args, *kwargs.values()))):
             return base.__call__(self, *args, **kwargs)
 
         # Other diffusers back ends never call SDPA, so the native one stands in for the length of this call.
-        kernel = _chosen_kernel(processor)
         if kernel != NATIVE:
             choice, processor._attention_backend = processor._attention_backend, AttentionBackendName.NATIVE
         mode = _ReplaceSdpa(mark, settings, kernel)
@@ -77,11 +82,15 @@ def _attention_methods(base: Any) -> dict[str, Any]:
         finally:
             if kernel != NATIVE:
                 processor._attention_backend = choice
-        if not compiling and not mode.replaced:
+        if settings and not mode.replaced:
             mark.site.fall_back(mark.layer, "the attention processor made no SDPA call")
         return result
 
     return {"__call__": __call__}
+
+
+def _on_npu(*inputs: object) -> bool:
+    return any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in inputs)
 
 
 def _chosen_kernel(processor: Any) -> str:
@@ -92,8 +101,6 @@ def _chosen_kernel(processor: Any) -> str:
 
 
 class _ReplaceSdpa(subclass.Replace):
-    """Without settings, the call is being compiled, and an opaque operator decides when it runs."""
-
     def __init__(self, mark: _Mark, settings: Settings | None, kernel: str) -> None:
         super().__init__(F.scaled_dot_product_attention)
         self.mark, self.settings, self.kernel = mark, settings, kernel
@@ -101,11 +108,11 @@ class _ReplaceSdpa(subclass.Replace):
 
     def replacement(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         call = SdpaCall(*args, **kwargs).autocast()
-        if call.query.ndim != 4 or call.query.shape[2] != call.key.shape[2]:
-            return call.run_dense(self.kernel)  # an adapter's cross-attention
-        site, layer, layer_tag = self.mark
-        if self.settings is None:
-            return compiled.attend(*call, site.tag, layer_tag, self.kernel)
-        self.replaced = True
-        out = site.attend(layer, self.settings, call)
-        return call.run_dense(self.kernel) if out is None else out
+        site = self.mark.site
+        if torch.compiler.is_compiling():
+            return compiled.attend(*call, site.tag, self.mark.layer_tag, self.kernel)
+        if self.settings and call.is_self_attention():
+            self.replaced = True
+            if (out := site.attend(self.mark.layer, self.settings, call)) is not None:
+                return out
+        return site.attend_dense(call, self.kernel)

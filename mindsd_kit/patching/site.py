@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
+from mindsd_kit.backends.dense import dense_attention
 from mindsd_kit.layers.arguments import softmax_scale
+from mindsd_kit.layers.fused import mask_and_bias
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.patching.families import Family, Spans
 from mindsd_kit.patching.steps import StepTracker
@@ -17,6 +19,7 @@ from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.schedule import Layer, Settings
 
 NATIVE = "native"
+ALWAYS_DENSE = -1  # in place of a layer number: cross-attention, which is not counted
 
 
 class SdpaCall(NamedTuple):
@@ -31,6 +34,10 @@ class SdpaCall(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    def is_self_attention(self) -> bool:
+        """An adapter may make a second call from the same module, on keys of its own."""
+        return self.query.ndim == 4 and self.query.shape[2] == self.key.shape[2]
+
     def autocast(self) -> "SdpaCall":
         """The call as autocast would pass it on."""
         device = self.query.device.type
@@ -41,13 +48,6 @@ class SdpaCall(NamedTuple):
         if mask is not None and mask.is_floating_point():
             mask = mask.to(dtype)
         return SdpaCall(q, k, v, mask, *self[4:])
-
-    def run_dense(self, kernel: str) -> torch.Tensor:
-        """Run on the diffusers attention back end that the user chose."""
-        if kernel == NATIVE:
-            return F.scaled_dot_product_attention(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
-        q, k, v = (x.transpose(1, 2) for x in (self.query, self.key, self.value))
-        return dispatch_attention_fn(q, k, v, *self[3:], backend=kernel).transpose(1, 2)
 
 
 @torch.inference_mode(False)
@@ -66,7 +66,7 @@ class Site:
         self.name, self.family, self.engine = name, family, engine
         self.forward_parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
         self._steps, self._model_config = steps, model.config
-        self._layer_count = len(family.attention_modules(model))
+        self._layer_count = len(family.attention_modules(model, family.attention))
         self._spans: Spans | None = None
         number = next(self._numbers)
         self.tag = tag(number)
@@ -84,6 +84,8 @@ class Site:
 
     def settings(self, layer: int, parallel: bool) -> Settings | None:
         """How this layer is to be sparse. None means dense, and has been counted."""
+        if layer == ALWAYS_DENSE:
+            return None
         if self._spans is None:
             self.fall_back(layer, "the tokens form no grid")
             return None
@@ -108,6 +110,18 @@ class Site:
             scale = softmax_scale(call.scale, q.shape[3])
             return self.engine.attend(q, k, v, layout, self._layer(layer), settings, scale)
         return None
+
+    def attend_dense(self, call: SdpaCall, kernel: str) -> torch.Tensor:
+        """Run on the diffusers attention back end that the user chose. On an NPU, the default is our fused one."""
+        q, k, v = call.query, call.key, call.value
+        if kernel != NATIVE:
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            return dispatch_attention_fn(q, k, v, *call[3:], backend=kernel).transpose(1, 2)
+        if q.device.type != "npu" or call.dropout_p or q.ndim != 4:
+            return F.scaled_dot_product_attention(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
+        allowed, bias = mask_and_bias(call.attn_mask, None, q, k)
+        scale, options = softmax_scale(call.scale, q.shape[3]), self.engine.dense_options()
+        return dense_attention(q, k, v, scale, allowed=allowed, bias=bias, causal=call.is_causal, **options)
 
     def fall_back(self, layer: int, reason: str) -> None:
         self.engine.fall_back(self._layer(layer), reason)

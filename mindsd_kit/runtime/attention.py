@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.backends.dense import dense_attention
+from mindsd_kit.backends.dense import padded_dense_attention
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
 from mindsd_kit.layers import arguments
@@ -76,9 +76,5 @@ class SparseAttention:
         settings = self._engine.settings(position, tokens.length)
         out = self._engine.attend(q, k, v, tokens, position, settings, scale) if settings else None
         if out is None:
-            mask = None
-            if key_mask is not None:
-                mask = key_mask[:, None, None]
-                k, v = (torch.where(mask.mT, x, 0) for x in (k, v))  # as in sparse calls, padding may hold anything
-            out = dense_attention(q, k, v, scale, allowed=mask)
+            out = padded_dense_attention(q, k, v, scale, key_mask, **self._engine.dense_options())
         return from_bnsd(out, layout)

@@ -1,13 +1,14 @@
 """The dense-or-sparse choice, shared by `SparseAttention` and the patcher."""
 
 import logging
+from typing import Any
 
 import torch
 
-from mindsd_kit.backends.choice import BACKENDS, announce_fallback, check_available, choose_backend
+from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.config import Config
-from mindsd_kit.errors import ArgumentError, FallbackError
+from mindsd_kit.errors import ArgumentError, BackendError, FallbackError
 from mindsd_kit.layers import arguments
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import TokenLayout
@@ -25,7 +26,6 @@ class Engine:
     """
 
     def __init__(self, config: Config) -> None:
-        check_available(config.backend)
         self.config = config
         self.step: Step | None = None
         self._tally = Tally()
@@ -77,26 +77,41 @@ class Engine:
     ) -> torch.Tensor | None:
         """Sparse attention on BNSD tensors, unless no back end would gain from it."""
         backend, fallback = choose_backend(self.config.backend, q, v)
-        if fallback and q.device.type != "cpu":
-            # Plain torch would lose to an accelerator's fused dense kernel.
-            self.fall_back(layer, fallback)
-            return None
         if fallback:
-            self._refuse_if_strict(layer, fallback)
-            announce_fallback(fallback)
-            self._tally.notes[fallback] = None
+            self.note_fallback(fallback)
+            if q.device.type != "cpu":  # Plain torch would lose to an accelerator's fused dense kernel.
+                self._count_dense(layer, fallback)
+                return None
         if layout.length < self._min_tokens(backend):
             self._count_dense(layer, "min_tokens")
             return None
         plan = plan_blocks(settings.method, q, k, layout, settings.sparsity, settings.options, scale)
-        out, _ = execute(q, k, v, plan, scale, backend)
+        try:
+            out, _ = execute(q, k, v, plan, scale, backend)
+        except BackendError:
+            if choose_backend(self.config.backend, q, v).name == backend:
+                raise
+            return self.attend(q, k, v, layout, layer, settings, scale)  # The kernel has just lost our trust.
         self._tally.add_sparse(backend, plan.work(q, k))
         return out
 
     def fall_back(self, layer: Layer, reason: str) -> None:
         """Count a dense call that the config did not ask for."""
-        self._refuse_if_strict(layer, reason)
+        self._refuse_if_strict(f"layer {layer.number} of {layer.model}: {reason}")
         self._count_dense(layer, reason)
+
+    def note_fallback(self, reason: str) -> None:
+        """Record that a kernel could not be used."""
+        self._refuse_if_strict(reason)
+        announce_fallback(reason)
+        self._tally.notes[reason] = None
+
+    def dense_options(self) -> dict[str, Any]:
+        """How `dense_attention` is to run this engine's dense calls."""
+        return {
+            "backend": "reference" if self.config.backend == "reference" else "auto",
+            "on_fallback": self.note_fallback,
+        }
 
     def _in_last_step(self) -> bool:
         return self.step is None or self.step.number + 1 == self.step.total
@@ -104,11 +119,9 @@ class Engine:
     def _min_tokens(self, backend: str) -> int:
         return BACKENDS[backend].MIN_TOKENS if self.config.min_tokens == "auto" else self.config.min_tokens
 
-    def _refuse_if_strict(self, layer: Layer, reason: str) -> None:
+    def _refuse_if_strict(self, reason: str) -> None:
         if self.config.strict:
-            raise FallbackError(
-                f"layer {layer.number} of {layer.model} would fall back: {reason}. Set `strict: false` to allow it"
-            )
+            raise FallbackError(f"a call would fall back ({reason}). Set `strict: false` to allow it")
 
     def _count_dense(self, layer: Layer, reason: str) -> None:
         self._tally.dense_calls[reason] += 1

@@ -1,5 +1,6 @@
 """What happened in one generation."""
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -47,11 +48,12 @@ class Report:
 
 
 def versions() -> dict[str, str]:
-    return {
-        "mindsd_kit": mindsd_kit.__version__,
-        "torch": str(torch.__version__),
-        "diffusers": metadata.version("diffusers"),
-    }
+    """Of the packages that matter, where they are installed."""
+    found = {"mindsd_kit": mindsd_kit.__version__, "torch": str(torch.__version__)}
+    for package in ("diffusers", "transformers", "triton", "torch_npu"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
 
 
 @dataclass
@@ -79,6 +81,9 @@ class Tally:
             backend="+".join(self.backends) or None,
             work=computed / dense if dense else None,
             error=None,
-            notes=(*self.notes, *(f"rules[{index}] selected no call" for index in unused if ran)),
+            notes=(
+                *(note for note in self.notes if note not in self.dense_calls),
+                *(f"rules[{index}] selected no call" for index in unused if ran),
+            ),
             config=config,
         )

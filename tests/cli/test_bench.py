@@ -13,8 +13,10 @@ def test_times_three_checked_contenders(mindsd, monkeypatch):
     result = mindsd(*SMALL, "--only", "sparse", "--json")
     (case,) = json.loads(result.out)["cases"]
     assert result.code == 0
-    assert [entry["name"] for entry in case["entries"]] == ["dense SDPA", "FlexAttention", "mindsd-kit"]
-    assert all(entry["seconds"] > 0 and entry["error"] < 1e-5 for entry in case["entries"])
+    *contenders, planning = case["entries"]
+    assert [entry["name"] for entry in contenders] == ["dense SDPA", "FlexAttention", "mindsd-kit"]
+    assert all(entry["seconds"] > 0 and entry["error"] < 1e-5 for entry in contenders)
+    assert planning["seconds"] > 0
 
 
 def test_a_wrong_result_is_not_timed_and_fails_the_run(mindsd, monkeypatch):

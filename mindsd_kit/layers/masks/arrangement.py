@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from mindsd_kit.backends.reference import reorder
+from mindsd_kit.backends.ordering import reorder
 from mindsd_kit.layers.masks.orders import StaticOrder
 from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.plan import BlockPlan

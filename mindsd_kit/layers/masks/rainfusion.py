@@ -1,6 +1,6 @@
 """RainFusion 2.0: order tokens by windows, and keep the key blocks whose mean best matches the query block's."""
 
-from mindsd_kit.backends.reference import without_autocast
+from mindsd_kit.backends.ordering import without_autocast
 from mindsd_kit.config.options import RainFusionOptions
 from mindsd_kit.layers.masks.arrangement import Arrangement
 from mindsd_kit.layers.masks.orders import static_order, window_order

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 
 import torch
 
-from mindsd_kit.backends.reference import without_autocast
+from mindsd_kit.backends.ordering import without_autocast
 from mindsd_kit.config.options import RainFusionV1Options
 from mindsd_kit.layers.masks.arrangement import Arrangement
 from mindsd_kit.layers.masks.orders import GridOrder, lattice_order, static_order, window_order

@@ -25,8 +25,7 @@ def plan(request: Request, options: WindowOptions) -> BlockPlan:
     if options.window is None:
         return tokens.plan(tokens.best(_closeness(request, tokens, place, count)))
 
-    sides = [math.ceil(side / step) for side, step in zip(options.window, tile, strict=True)]
-    reach = count.minimum(torch.tensor(sides, device=device)[:, None])
+    reach = torch.stack([count[:, :, i].clamp(max=math.ceil(options.window[i] / tile[i])) for i in range(3)], dim=2)
     first = (place - reach // 2).clamp(min=0).minimum(count - reach)
     q_block, k_block = request.block_size
     # A block that straddles tiles gets the box around all their windows.

@@ -1,0 +1,140 @@
+"""Every operator on the pretend NPU, against the contract models."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from mindsd_kit import layers
+from mindsd_kit.backends.execute import execute
+from mindsd_kit.backends.npu import rel_pos
+from mindsd_kit.cli import main
+from mindsd_kit.plan import BlockPlan
+from tests.ascend import contracts
+from tests.support import oracle
+from tests.support.plans import expected_results
+
+
+def send(*tensors):
+    return [None if x is None else x.to("npu") for x in tensors]
+
+
+def assert_matches(out, expected):
+    assert out.device.type == "npu"
+    assert oracle.error(out.cpu(), expected) <= 2 * oracle.TOLERANCE[out.dtype]  # a bias or a part is rounded too
+
+
+def verify(capsys):
+    with pytest.raises(SystemExit) as raised:
+        main(["verify", "--device", "npu", "--json"])
+    return raised.value.code, json.loads(capsys.readouterr().out)
+
+
+def test_the_shared_precision_cases(capsys, calls):
+    code, data = verify(capsys)
+    assert code == 0, [row for row in data["cases"] if row["verdict"] == "FAIL"] + data["kernel_faults"]
+    assert set(calls) == {model.__name__ for model in contracts.MODELS}
+    own = [row for row in data["cases"] if row["backend"] == "npu"]
+    assert {(row["dtype"], "sparse" in row["operator"]) for row in own if row["verdict"] == "skip"} == {
+        ("float32", True)
+    }
+    assert sum(row["vendor_error"] is not None for row in own) == 21
+
+
+def flip_block_mask(real):
+    # Full rows stay, so that the model computes a result and does not just refuse an empty row.
+    return lambda q, k, v, mask, *rest, **named: real(q, k, v, mask ^ (mask == 0).any(3, True), *rest, **named)
+
+
+def flip_mask(real):
+    return lambda *args, atten_mask=None, **kwargs: real(
+        *args, atten_mask=None if atten_mask is None else ~atten_mask, **kwargs
+    )
+
+
+def drop_scale(real):
+    return lambda *args, scale=None, scale_value=None, **kwargs: real(*args, **kwargs)
+
+
+def bias_after_scale(real):
+    return lambda *args, pse=None, **kwargs: real(*args, pse=None if pse is None else pse * kwargs["scale"], **kwargs)
+
+
+def bias_before_scale(real):
+    return lambda *args, pse_shift, **kwargs: real(*args, pse_shift=pse_shift / kwargs["scale_value"], **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("operator", "mistake"),
+    [
+        ("npu_block_sparse_attention", flip_block_mask),
+        ("npu_block_sparse_attention", drop_scale),
+        ("npu_fusion_attention", flip_mask),
+        ("npu_fusion_attention", drop_scale),
+        ("npu_fusion_attention", bias_after_scale),
+        ("npu_prompt_flash_attention", drop_scale),
+        ("npu_prompt_flash_attention", bias_before_scale),
+    ],
+)
+@pytest.mark.parametrize("caught_by", ["first use", "precision cases"])
+def test_a_misread_contract_is_caught(operator, mistake, caught_by, monkeypatch, capsys):
+    import torch_npu
+
+    monkeypatch.setattr(torch_npu, operator, mistake(getattr(torch_npu, operator)))
+    if caught_by == "precision cases":
+        monkeypatch.setattr("mindsd_kit.backends.first_use.fault", lambda *_: None)
+    code, data = verify(capsys)
+    assert code == 1
+    if caught_by == "first use":
+        assert data["kernel_faults"]
+        assert all(fault.startswith(operator) for fault in data["kernel_faults"])
+    else:
+        assert any(row["verdict"] == "FAIL" for row in data["cases"])
+
+
+@pytest.mark.parametrize("summary_size", [0, 32, 256])
+@pytest.mark.parametrize("lengths", [None, [600, 257, 0]])
+def test_plans_with_orders_padding_and_summaries(summary_size, lengths):
+    q, k, v = oracle.random_qkv(3, 4, 150, 600, 64, kv_heads=2, dtype=torch.bfloat16)
+    orders = torch.rand(1, 4, 150).argsort(), torch.rand(3, 1, 600).argsort()
+    mask = oracle.random_blocks(q, k, (48, 256))[:, :1]
+    plan = BlockPlan(mask, (48, 256), *orders, lengths and torch.tensor(lengths), summary_size)
+    out, lse = execute(*send(q, k, v), plan.to("npu"), 0.2, "npu")
+    expected, expected_lse = expected_results(q, k, v, plan, 0.2)
+    assert_matches(out, expected)
+    torch.testing.assert_close(lse.cpu(), expected_lse.float())
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 40), (1, 3, 30, 40), (2, 3, 1, 40), (30, 40), (2, 1, 30, 1), (40,)])
+@pytest.mark.parametrize("kind", ["bool", "additive", "huge"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_broadcast_of_a_mask(shape, kind, causal):
+    q, k, v = oracle.random_qkv(2, 3, 30, 40, dtype=torch.float16)
+    allowed = torch.rand(shape) < 0.6
+    bias = {"bool": None, "additive": torch.randn(shape), "huge": 20000.0 * torch.randn(shape).sign()}[kind]
+    mask = allowed if bias is None else bias.masked_fill(~allowed, -math.inf)
+    out = layers.fused_attention(*send(q, k, v), mask=mask.to("npu"), causal=causal, backend="npu")
+    allowed = allowed.expand(2, 3, 30, 40)
+    assert_matches(out, oracle.attention(q, k, v, allowed.tril() if causal else allowed, bias=bias)[0])
+
+
+@pytest.mark.parametrize(("size", "block", "reason"), [(72, 128, "64 or 128"), (64, 64, "multiples of 128")])
+def test_outside_the_limits_auto_takes_another_path_and_npu_raises(size, block, reason, caplog):
+    q, k, v = oracle.random_qkv(size=size, dtype=torch.float16)
+    mask = oracle.random_blocks(q, k, (block, block))
+    out = layers.block_sparse_attention(*send(q, k, v, mask), block_size=(block, block))
+    assert_matches(out, oracle.attention(q, k, v, oracle.token_mask(mask, (block, block), 200, 200))[0])
+    assert reason in caplog.text
+    with pytest.raises(RuntimeError, match=reason):
+        layers.block_sparse_attention(*send(q, k, v, mask), block_size=(block, block), backend="npu")
+
+
+@torch.no_grad()
+def test_relative_positions_go_in_runs_of_queries(calls, monkeypatch):
+    monkeypatch.setattr(rel_pos, "_MAX_BIAS_ELEMENTS", 1)
+    module = layers.RelPosAttention(64, 2, use_rel_pos=True, rel_pos_zero_init=False, input_size=(7, 7)).half()
+    x = torch.randn(1, 15, 20, 64).half()
+    expected = module.double()(x.double())
+    assert_matches(module.half().to("npu")(x.to("npu")), expected)
+    assert calls == {"npu_prompt_flash_attention": 1 + 3}
