@@ -7,7 +7,20 @@ import pytest
 
 import mindsd_kit
 
-LEVELS = ["errors", "layout", "plan", "config", "backends", "layers", "runtime", "patching", "demo", "measure", "cli"]
+LEVELS = [
+    "errors",
+    "layout",
+    "plan",
+    "config",
+    "backends",
+    "layers",
+    "runtime",
+    "patching",
+    "experimental",
+    "demo",
+    "measure",
+    "cli",
+]
 
 
 def modules_after(code):

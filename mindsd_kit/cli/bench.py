@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 
 def bench(
-    only: Annotated[list[str] | None, Option(help="sparse, precision, relpos, roll or fused. Repeatable.")] = None,
+    only: Annotated[
+        list[str] | None, Option(help="sparse, precision, relpos, roll, fused or overhead. Repeatable.")
+    ] = None,
     tokens: Annotated[
         int | None, Option(min=128, max=131_072, help="Default: 8192 on a CPU, else 32760 and 75600.")
     ] = None,

@@ -30,6 +30,7 @@ def generate(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     offload: Annotated[bool, Option("--offload", help="Keep idle components in CPU memory.")] = False,
+    ulysses: Annotated[int | None, Option(min=1, help="Split the sequence over this many torchrun processes.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Make a video or an image with sparse attention. Steps and sizes default to the pipeline's own."""
@@ -38,16 +39,18 @@ def generate(
     from mindsd_kit.config import load_config
     from mindsd_kit.demo.vocabulary import parse_prompt
 
-    settings = load_config(config)
+    settings = load_config(config) if ulysses is None else load_config(config, ulysses=ulysses)
     media.check_output(output or media.unused_name(".mp4"), overwrite)
     picture = None if image is None else media.read_image(image)
     if model is None and prompt is not None:
         parse_prompt(prompt)
 
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
-        from mindsd_kit.cli import devices, pipelines
+        from mindsd_kit.cli import devices, pipelines, ranks
         from mindsd_kit.patching import patch
+        from mindsd_kit.patching.ulysses import check_processes
 
+        check_processes(settings.ulysses)
         torch_device = devices.pick_device(device)
         torch_dtype = devices.pick_dtype(dtype, torch_device)
         if offload and torch_device.type == "cpu":
@@ -56,12 +59,15 @@ def generate(
         arguments = source.call_arguments(
             prompt=prompt, image=picture, steps=steps, height=height, width=width, frames=frames
         )
-        say(f"Loading {model or 'the demo model'} on {torch_device} in {torch_dtype}")
-        pipeline = source.load(torch_device, torch_dtype, offload)
-        with patch(pipeline, settings) as handle:
-            started = time.perf_counter()
-            result = pipelines.run(pipeline, arguments, seed)
-            seconds = time.perf_counter() - started
+        with ranks.own_device(torch_device) as torch_device:
+            say(f"Loading {model or 'the demo model'} on {torch_device} in {torch_dtype}")
+            pipeline = source.load(torch_device, torch_dtype, offload)
+            with patch(pipeline, settings) as handle:
+                started = time.perf_counter()
+                result = pipelines.run(pipeline, arguments, seed)
+                seconds = time.perf_counter() - started
+    if not ranks.is_first():
+        return
 
     output = output or media.unused_name(".mp4" if len(result) > 1 else ".png")
     media.write_frames(result, output, _FPS)

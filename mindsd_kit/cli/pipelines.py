@@ -23,6 +23,15 @@ _ARGUMENTS = {
     "width": "width",
     "frames": "num_frames",
 }
+# These take an image but also work from text alone. Signatures do not tell: most editing pipelines default to None.
+_IMAGE_OPTIONAL = (
+    "FluxKontextPipeline",
+    "Flux2Pipeline",
+    "Flux2KleinPipeline",
+    "Flux2KleinKV",
+    "LTXCondition",
+    "ZImageOmni",
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Source:
             taken = _ARGUMENTS[flag] in parameters
             if value is not None and not taken:
                 raise ArgumentError(f"--{flag} is not taken by {name}; leave it out, or choose another --model")
-            needed = flag == "prompt" or (flag == "image" and "Kontext" not in name)
+            needed = flag == "prompt" or (flag == "image" and not name.startswith(_IMAGE_OPTIONAL))
             if value is None and taken and needed and self.model is not None:
                 raise ArgumentError(f"{name} needs --{flag}")
         return {_ARGUMENTS[flag]: value for flag, value in flags.items() if value is not None}

@@ -11,6 +11,9 @@ from mindsd_kit.config.options import OPTION_READERS, Flag, read_options
 
 BACKEND_NAMES = ("auto", "reference", "cpu", "triton", "npu")
 MAX_RULES = 1000
+CACHE_NEEDS_ONE_PROCESS = (
+    "it cannot be combined with sequence parallelism, whose ranks would skip different steps; remove one of the two"
+)
 
 
 def _version(value: object) -> int:
@@ -28,12 +31,6 @@ def _min_tokens(value: object) -> int | str:
 def _left_off(value: object) -> None:
     if value is not None:
         raise ValueError("this version does not support the key; remove it, or write null")
-
-
-def _one_process(value: object) -> int:
-    if values.count(value, 1) != 1:
-        raise ValueError("this version does not support sequence parallelism; write 1")
-    return 1
 
 
 def _model_name(value: object) -> str:
@@ -58,6 +55,10 @@ def _rules(value: object) -> list["Rule"]:
         except BadKey as error:
             raise error.under(index) from None
     return rules
+
+
+def _cache(value: object) -> "Cache | None":
+    return value if value is None or isinstance(value, Cache) else Cache.read(value)
 
 
 Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, ["auto", *OPTION_READERS]))]
@@ -86,6 +87,13 @@ class Rule(Checked):
         return self
 
 
+class Cache(Checked):
+    """One of diffusers' step caches."""
+
+    method: Annotated[str, BeforeValidator(lambda value: values.choice(value, ["first_block"]))] = "first_block"
+    threshold: Annotated[float, BeforeValidator(values.ratio)] = 0.1
+
+
 class Config(Checked):
     """A validated, frozen config. `load_config` makes one from a preset, a file or a dict."""
 
@@ -101,8 +109,14 @@ class Config(Checked):
     backend: Annotated[str, BeforeValidator(lambda value: values.choice(value, BACKEND_NAMES))] = "auto"
     strict: Flag = False
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
-    cache: LeftOff = None
-    ulysses: Annotated[int, BeforeValidator(_one_process)] = 1
+    cache: Annotated[Cache | None, BeforeValidator(_cache)] = None
+    ulysses: Annotated[int, BeforeValidator(lambda value: values.count(value, 1))] = 1
+
+    @model_validator(mode="after")
+    def _cache_runs_alone(self) -> Self:
+        if self.cache is not None and self.ulysses > 1:
+            raise BadKey(("cache",), CACHE_NEEDS_ONE_PROCESS)
+        return self
 
     @model_validator(mode="after")
     def _options_suit_methods(self) -> Self:

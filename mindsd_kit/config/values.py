@@ -61,6 +61,15 @@ def share(value: object) -> float:
     raise ValueError(f"write a share from 0 to 1, such as 0.8{comma}, or a percentage, such as 80%")
 
 
+def ratio(value: object) -> float:
+    """A number from 0 up, or a percentage."""
+    percent = _percent(value)
+    number = _number(value) if percent is None else percent / 100
+    if number is None or not 0 <= number <= MAX_COUNT:
+        raise ValueError("write a number from 0 up, such as 0.1 (with a point), or a percentage, such as 10%")
+    return float(number)
+
+
 def count(value: object, minimum: int = 0, alternative: str = "") -> int:
     number = _number(value)
     if number is None or number.denominator != 1 or not minimum <= number <= MAX_COUNT:

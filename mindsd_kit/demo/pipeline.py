@@ -58,7 +58,8 @@ class DemoPipeline(DiffusionPipeline):
 
         self.scheduler.set_timesteps(sigmas=_even_sigmas(num_inference_steps), device=device)
         for index, timestep in enumerate(self.progress_bar(self.scheduler.timesteps)):
-            clean = self.transformer(torch.cat([clip, positions], dim=1).to(dtype), timestep[None], text).sample
+            with self.transformer.cache_context("cond"):
+                clean = self.transformer(torch.cat([clip, positions], dim=1).to(dtype), timestep[None], text).sample
             velocity = (clip - clean.float()) / self.scheduler.sigmas[index]
             clip = self.scheduler.step(velocity, timestep, clip).prev_sample
         self.maybe_free_model_hooks()

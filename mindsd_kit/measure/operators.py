@@ -16,7 +16,7 @@ Run = Callable[[], torch.Tensor]
 SAM_SIDE, SWIN_SHAPE = 64, (32, 56, 56, 96)
 
 
-def _compare(title: str, peer_name: str, peer: Run, ours: Run, setup: Setup, exact: bool = False) -> Case:
+def compare_with_peer(title: str, peer_name: str, peer: Run, ours: Run, setup: Setup, exact: bool = False) -> Case:
     """Check our result against the peer's, then time both."""
     difference = relative_error(ours(), peer().cpu().double())
     limit = 0 if exact else max(1e-5, 2 * torch.finfo(setup.dtype).eps)
@@ -44,7 +44,9 @@ def rel_pos(setup: Setup) -> Iterator[Case]:
         module.to(setup.device, setup.dtype).eval()
     x = _random(setup, 1, SAM_SIDE, SAM_SIDE, 768)
     runs = (lambda: peer(x)[0], lambda: ours(x))
-    case = _compare(f"RelPosAttention: {SAM_SIDE}×{SAM_SIDE}, 12 heads, width 768", "transformers (SDPA)", *runs, setup)
+    case = compare_with_peer(
+        f"RelPosAttention: {SAM_SIDE}×{SAM_SIDE}, 12 heads, width 768", "transformers (SDPA)", *runs, setup
+    )
     for entry, run in zip(case.entries, runs, strict=True):
         entry.peak_bytes = peak_bytes(run, setup.device)
     yield case
@@ -53,7 +55,7 @@ def rel_pos(setup: Setup) -> Iterator[Case]:
 def roll(setup: Setup) -> Iterator[Case]:
     x = _random(setup, *SWIN_SHAPE)
     peer, ours = (functools.partial(function, x, (-3, -3), (1, 2)) for function in (torch.roll, layers.roll))
-    yield _compare(f"roll: {SWIN_SHAPE}", "torch.roll", peer, ours, setup, exact=True)
+    yield compare_with_peer(f"roll: {SWIN_SHAPE}", "torch.roll", peer, ours, setup, exact=True)
 
 
 def fused(setup: Setup) -> Iterator[Case]:
@@ -69,4 +71,6 @@ def fused(setup: Setup) -> Iterator[Case]:
         q, k, v = _random(setup, 3, 1, heads, tokens, size)
         peer = functools.partial(F.scaled_dot_product_attention, q, k, v, mask, is_causal=causal)
         ours = functools.partial(layers.fused_attention, q, k, v, mask=mask, causal=causal)
-        yield _compare(f"fused_attention: {tokens} tokens, {heads} heads of {size}, {label}", "SDPA", peer, ours, setup)
+        yield compare_with_peer(
+            f"fused_attention: {tokens} tokens, {heads} heads of {size}, {label}", "SDPA", peer, ours, setup
+        )

@@ -1,8 +1,10 @@
 """Interleaved timing, and the record of one benchmark case."""
 
+import contextlib
+import logging
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -64,6 +66,17 @@ def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup
     for entry in case.entries:
         entry.seconds = medians.get(entry.name)
         entry.speed_up = min(baselines) / entry.seconds if baselines and entry.seconds else None
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    logger = logging.getLogger("mindsd_kit")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _wait(device: torch.device) -> None:

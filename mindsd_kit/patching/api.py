@@ -9,7 +9,7 @@ import torch
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, UnsupportedModelError, suggest
-from mindsd_kit.patching import seam, vision
+from mindsd_kit.patching import installing, vision
 from mindsd_kit.patching.families import family_of, unsupported
 from mindsd_kit.patching.site import Site
 from mindsd_kit.patching.steps import StepTracker
@@ -97,8 +97,8 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
             raise ConfigError(f"rules[{index}].model: {rule.model!r} is not a model here; {suggest(rule.model, names)}")
 
     for model, site in sites.items():
-        seam.uninstall(model)
-        seam.install(model, site)
+        installing.check(target, model, site)
+    installing.replace_all(sites)
     return Handle(engine, steps if is_bare else None, list(sites))
 
 
@@ -106,7 +106,7 @@ def unpatch(target: object) -> None:
     """Undo `patch`. On a pipeline or model that is not patched, this does nothing."""
     for part in _parts(target).values():
         if isinstance(part, torch.nn.Module):
-            seam.uninstall(part)
+            installing.uninstall(part)
             vision.uninstall(part)
 
 

@@ -6,16 +6,19 @@ import torch
 
 from mindsd_kit.backends.execute import empty_output
 from mindsd_kit.errors import BackendError
-from mindsd_kit.patching.site import SdpaCall, Site
+from mindsd_kit.patching.calls import SdpaCall, Split
+from mindsd_kit.patching.site import Site
 
 # A replayed CUDA graph would repeat the decisions of the step that it was captured in.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @torch.library.custom_op("mindsd_kit::_observe", mutates_args=("site_tag",), tags=_TAGS)
-def observe(site_tag: torch.Tensor, timestep: torch.Tensor, layout_inputs: list[torch.Tensor]) -> None:
+def observe(
+    site_tag: torch.Tensor, timestep: torch.Tensor | None, sides: list[int], positions: torch.Tensor | None
+) -> None:
     """Declared to write its tag, so that the compiler keeps it, and runs it before the attention calls."""
-    Site.tagged(site_tag).observe(timestep, layout_inputs)
+    Site.tagged(site_tag).observe(timestep, sides, positions)
 
 
 @torch.library.custom_op("mindsd_kit::_patched_attention", mutates_args=(), tags=_TAGS)
@@ -31,11 +34,12 @@ def attend(
     site_tag: torch.Tensor,
     layer_tag: torch.Tensor,
     kernel: str,
+    ulysses: int,
 ) -> torch.Tensor:
     site, layer = Site.tagged(site_tag), int(layer_tag)
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    settings = site.settings(layer, parallel=False) if call.is_self_attention() else None
-    out = site.attend(layer, settings, call) if settings else None
+    settings = site.settings(layer, query.shape[2], Split(ulysses)) if call.is_self_attention() else None
+    out = site.attend(layer, settings, call, Split(ulysses)) if settings else None
     if out is None:
         out = site.attend_dense(call, kernel)
     promised = empty_output(query, value)
@@ -53,7 +57,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return *(_refuse_backward(grad, x) for x in ctx.saved_tensors), *[None] * 8
+    return *(_refuse_backward(grad, x) for x in ctx.saved_tensors), *[None] * 9
 
 
 attend.register_fake(lambda query, key, value, *_: empty_output(query, value))

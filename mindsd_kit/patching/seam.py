@@ -5,14 +5,18 @@ the SDPA call inside. Processors, `forward` and diffusers' hooks stay untouched,
 caches and offload work before and after patching. docs/architecture.md has the alternatives.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
-from mindsd_kit.patching import compiled, subclass
-from mindsd_kit.patching.site import ALWAYS_DENSE, NATIVE, SdpaCall, Site, tag
+from mindsd_kit.patching import compiled, subclass, ulysses
+from mindsd_kit.patching.calls import SdpaCall, Split
+from mindsd_kit.patching.families import find_modules
+from mindsd_kit.patching.site import ALWAYS_DENSE, NATIVE, Site, tag
 from mindsd_kit.runtime.schedule import Settings
 
 
@@ -26,20 +30,26 @@ class _Mark(NamedTuple):
 
 
 def install(model: Any, site: Site) -> None:
-    family = site.family
-    layers = list(enumerate(family.attention_modules(model, family.attention)))
-    layers += [(ALWAYS_DENSE, module) for module in family.attention_modules(model, family.cross_attention)]
+    layers = list(enumerate(find_modules(model, site.family.self_attention)))
+    layers += [(ALWAYS_DENSE, module) for module in find_modules(model, site.family.cross_attention)]
     for layer, module in layers:
         subclass.apply(module, _attention_methods)
         vars(module)["_mindsd_mark"] = _Mark(site, layer, tag(layer), layer == ALWAYS_DENSE)
     model._mindsd_site = site
-    model._mindsd_hook = model.register_forward_pre_hook(_observe_inputs, with_kwargs=True)
+    model._mindsd_hooks = (
+        model.register_forward_pre_hook(_observe_inputs, with_kwargs=True),
+        model.register_forward_hook(_pool_reports),
+    )
+
+
+def installed_site(model: torch.nn.Module) -> Site | None:
+    return vars(model).get("_mindsd_site")
 
 
 def uninstall(model: torch.nn.Module) -> None:
-    if vars(model).pop("_mindsd_site", None) is None:
-        return
-    vars(model).pop("_mindsd_hook").remove()
+    del model._mindsd_site
+    for hook in vars(model).pop("_mindsd_hooks"):
+        hook.remove()
     for module in model.modules():
         if vars(module).pop("_mindsd_mark", None):
             subclass.undo(module)
@@ -47,15 +57,22 @@ def uninstall(model: torch.nn.Module) -> None:
 
 def _observe_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     site = model._mindsd_site
-    given = {**dict(zip(site.forward_parameters, args, strict=False)), **kwargs}
-    inputs = [given.get(name) for name in ("timestep", *site.family.layout_inputs)]
-    if not all(isinstance(x, torch.Tensor) for x in inputs):
-        return  # The model will reject the call in its own words.
-    timestep, *layout_inputs = (x.detach() for x in inputs if x is not None)
+    inputs = {**dict(zip(site.forward_parameters, args, strict=False)), **kwargs}
+    found, timestep = site.family.grids(site.model_config, inputs), inputs.get(site.family.timestep)
+    positions = found.detach() if isinstance(found, torch.Tensor) else None
+    sides = [side for grid in found for side in grid] if found is not None and positions is None else []
+    timestep = None if timestep is None else torch.as_tensor(timestep).detach()
     if torch.compiler.is_compiling():
-        compiled.observe(site.tag, timestep, layout_inputs)
+        compiled.observe(site.tag, timestep, sides, positions)
     else:
-        site.observe(timestep, layout_inputs)
+        site.observe(timestep, sides, positions)
+
+
+def _pool_reports(model: Any, *_: object) -> None:
+    if (context := ulysses.context_of(model)) is not None:
+        torch.compiler.disable(model._mindsd_site.engine.pool_report)(
+            functools.partial(ulysses.gather, context=context)
+        )
 
 
 def _attention_methods(base: Any) -> dict[str, Any]:
@@ -63,34 +80,40 @@ def _attention_methods(base: Any) -> dict[str, Any]:
         mark = getattr(self, "_mindsd_mark", None)
         if mark is None:
             return base.__call__(self, *args, **kwargs)
-        processor = self.processor
-        parallel = getattr(processor, "_parallel_config", None) is not None
-        # Under torch.compile, an opaque operator decides as it runs.
-        deferred = torch.compiler.is_compiling() and not parallel and not mark.always_dense
-        settings = None if deferred or mark.always_dense else mark.site.settings(mark.layer, parallel)
+        processor: Any = getattr(self, "processor", None)
+        context = ulysses.context_of(processor)
+        split = Split() if context is None else Split(context.ulysses_degree, context.ring_degree)
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+
+        # Under torch.compile, an opaque operator decides as it runs. Otherwise a dense call leaves here, untouched.
+        deferred = torch.compiler.is_compiling() and split.ring == 1 and not mark.always_dense
+        settings = None
+        if not deferred and not mark.always_dense:
+            settings = mark.site.settings(mark.layer, _most_tokens(tensors) if context is None else math.inf, split)
         kernel = _chosen_kernel(processor)
-        if not (settings or deferred or (kernel == NATIVE and _on_npu(*args, *kwargs.values()))):
+        if not (settings or deferred or (kernel == NATIVE and any(x.device.type == "npu" for x in tensors))):
             return base.__call__(self, *args, **kwargs)
 
         # Other diffusers back ends never call SDPA, so the native one stands in for the length of this call.
         if kernel != NATIVE:
             choice, processor._attention_backend = processor._attention_backend, AttentionBackendName.NATIVE
-        mode = _ReplaceSdpa(mark, settings, kernel)
+        mode = _ReplaceSdpa(mark, settings, kernel, split)
         try:
             with mode:
                 result = base.__call__(self, *args, **kwargs)
         finally:
             if kernel != NATIVE:
                 processor._attention_backend = choice
-        if settings and not mode.replaced:
+        if settings and mode.projected and not mode.replaced:  # With no projection either, a cache answered.
             mark.site.fall_back(mark.layer, "the attention processor made no SDPA call")
         return result
 
     return {"__call__": __call__}
 
 
-def _on_npu(*inputs: object) -> bool:
-    return any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in inputs)
+def _most_tokens(inputs: list[torch.Tensor]) -> float:
+    """An upper bound on the sequence that a module makes of its `[B, S, C]` inputs."""
+    return sum(x.shape[1] for x in inputs if x.ndim == 3) or math.inf
 
 
 def _chosen_kernel(processor: Any) -> str:
@@ -101,18 +124,23 @@ def _chosen_kernel(processor: Any) -> str:
 
 
 class _ReplaceSdpa(subclass.Replace):
-    def __init__(self, mark: _Mark, settings: Settings | None, kernel: str) -> None:
+    def __init__(self, mark: _Mark, settings: Settings | None, kernel: str, split: Split) -> None:
         super().__init__(F.scaled_dot_product_attention)
-        self.mark, self.settings, self.kernel = mark, settings, kernel
-        self.replaced = False
+        self.mark, self.settings, self.kernel, self.split = mark, settings, kernel, split
+        self.projected = self.replaced = False
+
+    def __torch_function__(self, func: Any, *call: Any, **named: Any) -> Any:
+        if self.settings and func is F.linear:
+            self.projected = True
+        return super().__torch_function__(func, *call, **named)
 
     def replacement(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         call = SdpaCall(*args, **kwargs).autocast()
         site = self.mark.site
         if torch.compiler.is_compiling():
-            return compiled.attend(*call, site.tag, self.mark.layer_tag, self.kernel)
+            return compiled.attend(*call, site.tag, self.mark.layer_tag, self.kernel, self.split.ulysses)
         if self.settings and call.is_self_attention():
             self.replaced = True
-            if (out := site.attend(self.mark.layer, self.settings, call)) is not None:
+            if (out := site.attend(self.mark.layer, self.settings, call, self.split)) is not None:
                 return out
         return site.attend_dense(call, self.kernel)

@@ -3,51 +3,28 @@
 import inspect
 import itertools
 import weakref
-from typing import ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from mindsd_kit.backends.dense import dense_attention
+from mindsd_kit.backends.ordering import reorder
+from mindsd_kit.errors import UnsupportedModelError
 from mindsd_kit.layers.arguments import softmax_scale
 from mindsd_kit.layers.fused import mask_and_bias
-from mindsd_kit.layout import TokenLayout
-from mindsd_kit.patching.families import Family, Spans
+from mindsd_kit.layout import Grid, Span, TokenLayout
+from mindsd_kit.patching import ulysses
+from mindsd_kit.patching.calls import SdpaCall, Split
+from mindsd_kit.patching.families import Family, find_modules
 from mindsd_kit.patching.steps import StepTracker
 from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.schedule import Layer, Settings
 
 NATIVE = "native"
 ALWAYS_DENSE = -1  # in place of a layer number: cross-attention, which is not counted
-
-
-class SdpaCall(NamedTuple):
-    """The arguments of `scaled_dot_product_attention`."""
-
-    query: torch.Tensor
-    key: torch.Tensor
-    value: torch.Tensor
-    attn_mask: torch.Tensor | None = None
-    dropout_p: float = 0.0
-    is_causal: bool = False
-    scale: float | None = None
-    enable_gqa: bool = False
-
-    def is_self_attention(self) -> bool:
-        """An adapter may make a second call from the same module, on keys of its own."""
-        return self.query.ndim == 4 and self.query.shape[2] == self.key.shape[2]
-
-    def autocast(self) -> "SdpaCall":
-        """The call as autocast would pass it on."""
-        device = self.query.device.type
-        if device == "meta" or not torch.is_autocast_enabled(device):
-            return self
-        dtype, mask = torch.get_autocast_dtype(device), self.attn_mask
-        q, k, v = (x.to(dtype) for x in self[:3])
-        if mask is not None and mask.is_floating_point():
-            mask = mask.to(dtype)
-        return SdpaCall(q, k, v, mask, *self[4:])
 
 
 @torch.inference_mode(False)
@@ -65,9 +42,17 @@ class Site:
     def __init__(self, name: str, model: torch.nn.Module, family: Family, engine: Engine, steps: StepTracker) -> None:
         self.name, self.family, self.engine = name, family, engine
         self.forward_parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
-        self._steps, self._model_config = steps, model.config
-        self._layer_count = len(family.attention_modules(model, family.attention))
-        self._spans: Spans | None = None
+        self._steps = steps
+        self.model_config = getattr(model, "config", None)
+        self.cache_stores: list[dict[str, object]] = []
+        self._layer_count = len(find_modules(model, family.self_attention))
+        if not self._layer_count:
+            raise UnsupportedModelError(
+                f"no module of {type(model).__name__} is named like {list(family.self_attention)}; "
+                "compare with model.named_modules()"
+            )
+        self._grids: list[Grid] | None = None
+        self._generation = engine.generation
         number = next(self._numbers)
         self.tag = tag(number)
         self._by_number[number] = self
@@ -76,40 +61,68 @@ class Site:
     def tagged(cls, site_tag: torch.Tensor) -> "Site":
         return cls._by_number[int(site_tag)]
 
-    def observe(self, timestep: torch.Tensor, layout_inputs: list[torch.Tensor]) -> None:
-        """Learn the step and the layout from the inputs of a forward pass."""
-        # With a timestep per token, conditioning tokens have lower ones.
-        self._steps.observe(float(timestep.max()) * self.family.timestep_scale)
-        self._spans = self.family.layout(self._model_config, *layout_inputs)
+    def observe(self, timestep: torch.Tensor | None, sides: Sequence[int], positions: torch.Tensor | None) -> None:
+        """Learn the step and the grids of a forward pass, from their sides or from a tensor of positions."""
+        if timestep is not None:  # With a timestep per token, conditioning tokens have lower ones.
+            self._steps.observe(self.family.to_scheduler_time(float(timestep.max())))
+        if positions is not None and self.family.decode is not None:
+            self._grids = self.family.decode(positions)
+        else:
+            self._grids = list(zip(sides[::3], sides[1::3], sides[2::3], strict=True))
+        if self._generation != self.engine.generation:
+            self._generation = self.engine.generation
+            for store in self.cache_stores:  # diffusers empties them only when a generation runs to its end
+                store.clear()
 
-    def settings(self, layer: int, parallel: bool) -> Settings | None:
+    def settings(self, layer: int, tokens: float, split: Split) -> Settings | None:
         """How this layer is to be sparse. None means dense, and has been counted."""
-        if layer == ALWAYS_DENSE:
-            return None
-        if self._spans is None:
+        settings = None if layer == ALWAYS_DENSE else self.engine.settings(self._layer(layer), tokens)
+        if settings and not self._grids:
             self.fall_back(layer, "the tokens form no grid")
-            return None
-        settings = self.engine.settings(self._layer(layer), TokenLayout(self._spans).length)
-        if settings and parallel:
-            self.fall_back(layer, "context parallelism")
-            return None
-        return settings
+        elif settings and (split.ring > 1 or (split.ulysses > 1 and not self.family.parallel)):
+            self.fall_back(layer, "this kind of context parallelism")
+        else:
+            return settings
+        return None
 
-    def attend(self, layer: int, settings: Settings, call: SdpaCall) -> torch.Tensor | None:
+    def attend(self, layer: int, settings: Settings, call: SdpaCall, split: Split) -> torch.Tensor | None:
         """The sparse result. None means dense, and has been counted."""
-        q, k, v, mask = call.query, call.key, call.value, call.attn_mask
-        layout = TokenLayout(self._spans or ())
-        if q.shape[2] != layout.length:
+        tokens, mask = call.query.shape[2], call.attn_mask
+        spans = self.family.spans(self._grids or (), tokens)
+        is_square = self.family.square_mask and mask is not None and mask.shape[1:] == (1, tokens, tokens)
+        if mask is not None and is_square:
+            mask = mask.diagonal(dim1=2, dim2=3)[:, None]
+        if spans is None:
             self.fall_back(layer, "the tokens do not match the grid")
         elif call.is_causal or call.dropout_p:
             self.fall_back(layer, "causal attention or dropout")
-        elif mask is not None and (mask.dtype != torch.bool or mask.shape[1:] != (1, 1, layout.length)):
+        elif mask is not None and (mask.dtype != torch.bool or mask.shape[1:] != (1, 1, tokens)):
             self.fall_back(layer, "a mask other than key padding")
         else:
-            layout = TokenLayout(layout.spans, None if mask is None else mask[:, 0, 0])
-            scale = softmax_scale(call.scale, q.shape[3])
-            return self.engine.attend(q, k, v, layout, self._layer(layer), settings, scale)
+            real = None if mask is None else mask.mT
+            out = self._attend_in_order(layer, settings, call, real, spans, split)
+            return torch.where(real, out, 0) if is_square and out is not None and real is not None else out
         return None
+
+    def _attend_in_order(
+        self,
+        layer: int,
+        settings: Settings,
+        call: SdpaCall,
+        real: torch.Tensor | None,
+        spans: tuple[Span, ...],
+        split: Split,
+    ) -> torch.Tensor | None:
+        """Ulysses interleaves the ranks' text and picture tokens. Undone, the plan is that of one process."""
+        arrival = natural = None
+        if split.ulysses > 1 and spans[0].grid is None:
+            text, tokens = spans[0].length, call.query.shape[2]
+            arrival = ulysses.arrival_order(text, tokens - text, split.ulysses, call.query.device)
+            natural = arrival.argsort(dim=2)
+        q, k, v = (reorder(x, natural) for x in (call.query, call.key, call.value))
+        layout = TokenLayout(spans, None if real is None else reorder(real, natural)[:, 0, :, 0])
+        out = self.engine.attend(q, k, v, layout, self._layer(layer), settings, softmax_scale(call.scale, q.shape[3]))
+        return None if out is None else reorder(out, arrival)
 
     def attend_dense(self, call: SdpaCall, kernel: str) -> torch.Tensor:
         """Run on the diffusers attention back end that the user chose. On an NPU, the default is our fused one."""

@@ -15,20 +15,21 @@ class StepTracker:
         self._scheduler: Any = getattr(pipeline, "scheduler", None)
         self._timesteps: object = None
         self._first = self._index = 0
-        self._timestep = math.inf
+        self._timestep: float | None = None
+        self._direction = 0.0
         self.set_by_user = False
 
     def observe(self, timestep: float) -> None:
         """Call before each forward pass, with its timestep in the scheduler's units."""
         if self.set_by_user:
             return
-        # Read anew each time, because users replace schedulers.
-        self._scheduler = getattr(self._pipeline and self._pipeline(), "scheduler", self._scheduler)
+        pipeline = self._pipeline and self._pipeline()
+        self._scheduler = getattr(pipeline, "scheduler", self._scheduler)  # Users replace schedulers.
         index = self._find(timestep)
         if index is None:
-            if self._engine.step is not None or timestep > self._timestep:
+            if self._turns_round(timestep) or self._engine.step is not None:
                 self._engine.begin_generation()
-            self._engine.step, self._timesteps, self._timestep = None, None, timestep
+            self._engine.step = self._timesteps = None
             return
 
         # Every generation makes a new `timesteps`, also after an interrupted one.
@@ -36,9 +37,21 @@ class StepTracker:
             self._engine.begin_generation()
             self._timesteps, self._first = self._scheduler.timesteps, index
         self._index = index
-        order = getattr(self._scheduler, "order", 1)  # a second-order step evaluates the model twice
-        remaining = len(self._scheduler.timesteps) - self._first
-        self._engine.step = Step((index - self._first) // order, math.ceil(remaining / order))
+        done, remaining = index - self._first, self._scheduler.timesteps[self._first :]
+        if getattr(pipeline, "_denoising_end", None) is not None:  # SDXL may hand over to a refiner.
+            remaining = remaining[: getattr(pipeline, "_num_timesteps", None)]
+        if hasattr(self._scheduler, "step_index"):
+            order = self._scheduler.order  # A second-order step evaluates the model twice.
+            self._engine.step = Step(done // order, math.ceil(len(remaining) / order))
+        else:  # PNDM repeats a timestep.
+            self._engine.step = Step(len(remaining[:done].unique()), len(remaining.unique()))
+
+    def _turns_round(self, timestep: float) -> bool:
+        """With no schedule to follow, a generation ends where time changes direction. Mochi's runs upwards."""
+        change = 0 if self._timestep is None else timestep - self._timestep
+        turned = change * self._direction < 0
+        self._timestep, self._direction = timestep, 0 if turned else change or self._direction
+        return turned
 
     def _find(self, timestep: float) -> int | None:
         """Where the timestep is in the schedule. None if someone else is driving the model."""

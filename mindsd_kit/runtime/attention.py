@@ -7,7 +7,7 @@ import torch
 
 from mindsd_kit.backends.dense import padded_dense_attention
 from mindsd_kit.config import Config, ConfigSource, load_config
-from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
+from mindsd_kit.errors import ArgumentError, ArgumentTypeError, ConfigError, brief
 from mindsd_kit.layers import arguments
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.runtime.engine import Engine
@@ -25,6 +25,10 @@ class SparseAttention:
 
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self._engine = Engine(load_config(config, **overrides))
+        if self.config.cache is not None or self.config.ulysses > 1:
+            raise ConfigError(
+                "`cache` and `ulysses` set up a diffusers pipeline, so only patch() takes them; remove them"
+            )
 
     @property
     def config(self) -> Config:

@@ -1,6 +1,7 @@
 """The dense-or-sparse choice, shared by `SparseAttention` and the patcher."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from mindsd_kit.layers import arguments
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.runtime import schedule
-from mindsd_kit.runtime.report import Report, Tally
+from mindsd_kit.runtime.report import Report, Tally, combine_ranks
 from mindsd_kit.runtime.schedule import Layer, Settings, Step
 
 logger = logging.getLogger("mindsd_kit")
@@ -28,11 +29,17 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.step: Step | None = None
+        self.generation = 0
         self._tally = Tally()
 
     def begin_generation(self) -> None:
         self._warn_if_nothing_was_sparse()
+        self.generation += 1
         self._tally = Tally()
+
+    def pool_report(self, gather: Callable[[Report], list[Report]]) -> None:
+        """Exchange reports with the other ranks. Done as they run, so that any one rank can ask later."""
+        self._tally.ranks = gather(self._tally.report(self.config))
 
     def set_step(self, i: int, total: int) -> None:
         """Take the step from the user. Step 0, an earlier step or another total begins a generation."""
@@ -46,10 +53,10 @@ class Engine:
     def report(self) -> Report:
         if self._in_last_step():  # Without a layer count, this is the first sign that the generation is over.
             self._warn_if_nothing_was_sparse()
-        return self._tally.report(self.config)
+        return combine_ranks(self._tally.ranks) if self._tally.ranks else self._tally.report(self.config)
 
-    def settings(self, layer: Layer, tokens: int) -> Settings | None:
-        """What the config asks for, which is known before Q, K and V are."""
+    def settings(self, layer: Layer, tokens: float) -> Settings | None:
+        """What the config asks for, which is known before Q, K and V are. `tokens` may be an upper bound."""
         if self.step is None and schedule.uses_steps(self.config):
             self._tally.notes["the step is not known, so step schedules are off; call set_step(i, total)"] = None
         rules = dict(schedule.matching_rules(self.config, layer, self.step))

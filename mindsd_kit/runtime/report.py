@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from typing import Any
 
@@ -47,6 +47,22 @@ class Report:
         return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
 
 
+def combine_ranks(reports: list[Report]) -> Report:
+    """Each rank has an equal share of the heads of every call, so counts are not added up, and work is averaged."""
+    dense: Counter[str] = Counter()
+    for report in reports:
+        dense |= Counter(report.dense_calls)
+    works = [report.work for report in reports if report.work is not None]
+    return replace(
+        reports[0],
+        sparse_calls=min(report.sparse_calls for report in reports),
+        dense_calls=dict(dense),
+        backend="+".join(dict.fromkeys(report.backend for report in reports if report.backend)) or None,
+        work=sum(works) / len(works) if works else None,
+        notes=(*dict.fromkeys(note for report in reports for note in report.notes), f"covers {len(reports)} ranks"),
+    )
+
+
 def versions() -> dict[str, str]:
     """Of the packages that matter, where they are installed."""
     found = {"mindsd_kit": mindsd_kit.__version__, "torch": str(torch.__version__)}
@@ -65,6 +81,7 @@ class Tally:
     work: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     rules_used: set[int] = field(default_factory=set)
+    ranks: list[Report] = field(default_factory=list)  # under sequence parallelism, every rank's own report
     warned: bool = False
 
     def add_sparse(self, backend: str, work: torch.Tensor) -> None:

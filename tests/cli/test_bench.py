@@ -37,9 +37,9 @@ def test_operator_suites(mindsd, monkeypatch):
     monkeypatch.setattr(operators, "SAM_SIDE", 6)
     monkeypatch.setattr(operators, "SWIN_SHAPE", (2, 8, 8, 4))
     monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
-    result = mindsd(*SMALL, "--only", "relpos", "--only", "roll", "--only", "fused", "--json")
+    result = mindsd(*SMALL, "--only", "relpos", "--only", "roll", "--only", "fused", "--only", "overhead", "--json")
     cases = json.loads(result.out)["cases"]
-    assert (result.code, len(cases)) == (0, 6)
+    assert (result.code, len(cases)) == (0, 7)
     assert all(case["entries"][1]["speed_up"] > 0 for case in cases)
 
 

@@ -129,8 +129,10 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]
         (b"version: 1\n# caf\xe9", ":2: not UTF-8"),
         (b"a\0b", "control characters"),
         ("max_error: 0.1", "does not support"),
-        ("cache: {method: first_block}", "does not support"),
-        ("ulysses: 2", "does not support"),
+        ("cache:\n  method: teacache", ":2: cache.method: .*first_block"),
+        ("cache: {threshold: -1}", "cache.threshold"),
+        ("ulysses: 2\ncache: {threshold: 0.1}", ":2: cache: .*cannot be combined"),
+        ("ulysses: 0", "from 1"),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -76,6 +76,13 @@ def test_padding_protection_and_batches(method):
     assert torch.equal(run(q, k, v, slice(1, 2)), out[1:])
 
 
+@pytest.mark.parametrize("method", ["auto", "rainfusion", "rainfusion_v1", "window"])
+@pytest.mark.parametrize("key_scale", [0, 5000])
+def test_float16_with_huge_logits_or_all_zero_keys_is_finite(method, key_scale):
+    q, k, v = oracle.random_qkv(q_len=1200, dtype=torch.float16)
+    assert layers.sparse_attention(q * 5000, k * key_scale, v, grid=(5, 15, 16), method=method).isfinite().all()
+
+
 @pytest.mark.parametrize("method", ["rainfusion_v1", "window"])
 @pytest.mark.parametrize("grid", [(5, 16, 16), (1, 31, 41), (7, 13, 14)])
 def test_the_count_is_exact(method, grid):

@@ -86,6 +86,44 @@ def test_a_dropped_pipeline_is_freed_while_its_handle_lives():
     assert handle.report().sparse_calls == CALLS
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [None, {"threshold": 0.1}])
+def test_two_hundred_generations_at_changing_sizes_hold_no_more_memory(cache):
+    job = pipelines.wan()
+    patch(job.pipe, {"min_tokens": 0, "cache": cache})
+
+    def held_after(heights):
+        for height in heights:
+            for width in range(10, 0, -1):
+                job(height=16 * height, width=16 * width, num_frames=5, num_inference_steps=2)
+        gc.collect()
+        tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor]
+        return len(tensors), sum(x.numel() for x in tensors)
+
+    early, late = held_after([20, 19, 18, 17, 16]), held_after(range(15, 0, -1))
+    assert late[0] <= early[0]
+    assert late[1] <= early[1]
+
+
+def test_a_short_sequence_never_enters_our_code(monkeypatch):
+    """The speed of that path is in `mindsd bench --only overhead`."""
+    job = pipelines.wan()
+    expected = job(height=64, width=64)
+    handle = patch(job.pipe)
+    monkeypatch.delattr("mindsd_kit.patching.seam._ReplaceSdpa")
+    assert torch.equal(job(height=64, width=64), expected)
+    assert handle.report().dense_calls == {"min_tokens": CALLS}
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(31, 33), (32, 32), (25, 41), (41, 25)])
+def test_token_counts_around_a_block_multiple_run_sparse(rows, columns):
+    job = pipelines.wan()
+    handle = patch(job.pipe, "rainfusion", min_tokens=1000)
+    assert job(height=16 * rows, width=16 * columns, num_frames=1, num_inference_steps=1).isfinite().all()
+    assert handle.report().sparse_calls == 3
+    assert handle.report().work < 0.3
+
+
 def test_a_patched_model_saves_as_a_stock_one(job, tmp_path):
     model = job.pipe.transformer
     patch(job.pipe)

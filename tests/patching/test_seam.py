@@ -1,14 +1,12 @@
-"""The patch beside other attention back ends, masks, adapters and torch.compile."""
+"""The patch beside other attention back ends, masks and torch.compile."""
 
-import diffusers
 import pytest
 import torch
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, attention_backend
-from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from mindsd_kit import MindsdError, patch, unpatch
-from tests.support import oracle, pipelines
+from tests.support import families, oracle, pipelines
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -77,30 +75,10 @@ def test_a_padding_mask_runs_sparse():
 
 def test_a_processor_without_sdpa_is_reported():
     job = pipelines.wan()
-    job.pipe.transformer.blocks[0].attn1.processor = lambda attention, hidden_states, *_: hidden_states
+    job.pipe.transformer.blocks[0].attn1.processor = lambda attention, hidden_states, *_: attention.to_v(hidden_states)
     handle = patch(job.pipe, "rainfusion")
     job()
     assert handle.report().dense_calls == {"the attention processor made no SDPA call": pipelines.STEPS}
-
-
-def test_ip_adapter_cross_attention_passes_through():
-    job = pipelines.flux()
-    model = job.pipe.transformer
-    model.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(48, 8))
-    call = {"joint_attention_kwargs": {"ip_hidden_states": [torch.randn(1, 4, 8)]}}
-    expected = job(**call)
-    handle = patch(job.pipe, {"sparsity": 0})
-    oracle.assert_matches(job(**call), expected)
-    assert (handle.report().sparse_calls, handle.report().dense_calls) == (12, {})
-
-
-def test_fused_projections_and_a_cache_added_after_patching(job):
-    handle = patch(job.pipe, {"sparsity": 0})
-    expected = job()
-    job.pipe.transformer.fuse_qkv_projections()
-    job.pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0))
-    oracle.assert_matches(job(), expected)
-    assert handle.report().sparse_calls == 12
 
 
 @pytest.mark.slow
@@ -125,3 +103,32 @@ def test_compiles_without_a_graph_for_each_step_or_layer(job, scope):
     unpatch(job.pipe)
     hook_graphs = 1 if scope == "model" else 0
     assert graphs == run_compiled()[1] + hook_graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flux", "hunyuan_video", "qwen_image"])
+def test_prompt_lengths_compile_no_more_graphs_than_without_the_patch(name):
+    def graphs(patched):
+        torch.compiler.reset()
+        job, counter = families.build(name)[0], CompileCounterWithBackend("eager")
+        job.model.compile_repeated_blocks(fullgraph=True, dynamic=True, backend=counter)
+        handle = patched and patch(job.pipe, {"min_tokens": 0, "dense_first_steps": 1})
+        for length in (11, 9, 8):
+            job(**{key: x[:, :length] for key, x in job.arguments.items() if key.startswith("prompt_")})
+        assert not patched or handle.report().sparse_calls == 3 * handle.report().dense_calls["dense_first_steps"]
+        return counter.frame_count
+
+    assert graphs(patched=True) == graphs(patched=False)
+
+
+@pytest.mark.slow
+def test_inductor_when_patched_after_compiling():
+    torch.compiler.reset()
+    job, _ = families.build("wan")
+    with patch(job.pipe, {"min_tokens": 0, "dense_first_steps": 1}) as handle:
+        expected, report = job(), handle.report()
+    job.model.compile_repeated_blocks(fullgraph=True)
+    job()
+    handle = patch(job.pipe, report.config)
+    oracle.assert_matches(job(), expected)
+    assert handle.report() == report

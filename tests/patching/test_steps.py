@@ -4,15 +4,19 @@ import torch
 from PIL import Image
 
 from mindsd_kit import patch
-from tests.support import pipelines
+from tests.support import families, pipelines
 
 SCHEDULE = {"dense_first_steps": "50%", "dense_last_steps": 1}
 
 
-def calls(handle):
+def calls(handle, layers=3):
     report = handle.report()
     dense = report.dense_calls
-    return dense.get("dense_first_steps", 0) // 3, report.sparse_calls // 3, dense.get("dense_last_steps", 0) // 3
+    return (
+        dense.get("dense_first_steps", 0) // layers,
+        report.sparse_calls // layers,
+        dense.get("dense_last_steps", 0) // layers,
+    )
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, (1, 0, 0)), (2, (1, 0, 1)), (5, (3, 1, 1))])
@@ -30,8 +34,9 @@ def test_guidance_makes_two_calls_in_one_step(options):
     assert calls(handle) == (4, 2, 2)
 
 
-def test_state_resets_after_other_sizes_an_interrupt_and_a_new_scheduler(job):
-    handle = patch(job.pipe, SCHEDULE)
+@pytest.mark.parametrize("cache", [None, {"threshold": 0.05}])
+def test_state_resets_after_other_sizes_an_interrupt_and_a_new_scheduler(job, cache):
+    handle = patch(job.pipe, SCHEDULE, cache=cache)
     first, report = job(), handle.report()
 
     def interrupt_a_sparse_call(*_):
@@ -42,7 +47,7 @@ def test_state_resets_after_other_sizes_an_interrupt_and_a_new_scheduler(job):
     block = (getattr(job.pipe.transformer, "blocks", None) or job.pipe.transformer.transformer_blocks)[0]
     attention = getattr(block, "attn1", None) or block.attn
     with attention.to_out[0].register_forward_hook(interrupt_a_sparse_call), pytest.raises(KeyboardInterrupt):
-        job()
+        job(height=528, width=544)
     assert not torch.overrides._get_current_function_mode_stack()
     assert torch.equal(job(), first)
     job.pipe.scheduler = type(job.pipe.scheduler).from_config(job.pipe.scheduler.config)
@@ -55,6 +60,36 @@ def test_image_to_image_counts_the_steps_that_run():
     handle = patch(pipe, SCHEDULE, min_tokens=0)
     pipe("a cat", image=Image.new("RGB", (16, 16)), height=16, width=16, num_inference_steps=8, strength=0.5)
     assert calls(handle) == (2, 1, 1)
+
+
+@pytest.mark.parametrize("steps", range(1, 9))
+@pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "HeunDiscrete", "DPMSolverMultistep"])
+def test_other_schedulers(scheduler, steps):
+    job, _ = families.build("sd")
+    options = {"skip_prk_steps": True} if scheduler == "PNDM" else {}
+    job.pipe.scheduler = getattr(diffusers, f"{scheduler}Scheduler")(**options)
+    handle, steps_seen = patch(job.pipe, {"dense_first_steps": "25%"}), []
+    job.model.register_forward_hook(lambda *_: steps_seen.append(handle._engine.step))
+    job(num_inference_steps=steps)
+    assert sorted(set(steps_seen)) == [(step, steps) for step in range(steps)]
+    assert steps_seen == sorted(steps_seen)
+    assert scheduler != "HeunDiscrete" or steps_seen[::2] == sorted(set(steps_seen))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("flux", {"sigmas": [1.0, 0.99, 0.98, 0.5, 0.1], "num_inference_steps": None}, (3, 1, 1)),
+        ("flux", {"num_inference_steps": ...}, (14, 13, 1)),
+        ("sdxl", {"num_inference_steps": 10, "denoising_end": 0.6}, (3, 2, 1)),
+    ],
+)
+def test_custom_sigmas_a_default_count_and_an_early_end(name, changes, expected):
+    job, facts = families.build(name)
+    job.arguments = {key: value for key, value in {**job.arguments, **changes}.items() if value is not ...}
+    handle = patch(job.pipe, SCHEDULE, min_tokens=0)
+    job()
+    assert calls(handle, facts.layers) == expected
 
 
 def test_bare_model_in_a_loop():

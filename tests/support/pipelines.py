@@ -47,8 +47,17 @@ class Job:
         pipe.set_progress_bar_config(disable=True)
         self.pipe, self.arguments = pipe, {"num_inference_steps": STEPS, "output_type": "latent", **arguments}
 
+    pack = None  # from latents with spatial axes to the form that the pipeline takes
+
     def __call__(self, **changes):
-        return self.pipe(**{**self.arguments, **changes}, generator=torch.Generator().manual_seed(1))[0]
+        arguments = {**self.arguments, **changes}
+        if self.pack and arguments["latents"] is not None:
+            arguments["latents"] = self.pack(arguments["latents"])
+        return self.pipe(**arguments, generator=torch.Generator().manual_seed(1))[0]
+
+    @property
+    def model(self):
+        return self.pipe.unet if hasattr(self.pipe, "unet") else self.pipe.transformer
 
 
 def wan(experts=1, **options):

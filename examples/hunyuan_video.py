@@ -1,0 +1,22 @@
+"""Text to video with HunyuanVideo, with a step cache and a rule on top of a preset."""
+
+import torch
+from diffusers import HunyuanVideoPipeline
+from diffusers.utils import export_to_video
+
+import mindsd_kit
+
+device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+pipe = HunyuanVideoPipeline.from_pretrained("hunyuanvideo-community/HunyuanVideo", torch_dtype=torch.bfloat16)
+pipe.to(device)
+pipe.vae.enable_tiling()
+
+handle = mindsd_kit.patch(
+    pipe,
+    "balanced",
+    cache={"method": "first_block", "threshold": 0.05},
+    rules=[{"steps": "50%-100%", "sparsity": 0.9}],
+)
+frames = pipe(prompt="a cat walks through tall grass", height=720, width=1280, num_frames=129).frames[0]
+export_to_video(frames, "hunyuan.mp4", fps=24)
+print(handle.report())

@@ -1,0 +1,58 @@
+"""Puts a patch on a model, and takes it off again."""
+
+from typing import Any
+
+import torch
+
+from mindsd_kit.config.schema import CACHE_NEEDS_ONE_PROCESS
+from mindsd_kit.errors import ConfigError
+from mindsd_kit.patching import cache, seam, ulysses
+from mindsd_kit.patching.site import Site
+
+
+def check(target: object, model: Any, site: Site) -> None:
+    """Raise, before anything is changed, unless `site` can replace the model's present patch."""
+    config, present = site.engine.config, seam.installed_site(model)
+    if config.cache is not None:
+        cache.check(target, model, is_ours=present is not None and present.engine.config.cache is not None)
+    was_split_by_us = present is not None and present.engine.config.ulysses > 1
+    if config.ulysses > 1:
+        ulysses.check(model, site.family, config.ulysses, was_split_by_us)
+    if config.cache is not None and ulysses.context_of(model) is not None and not was_split_by_us:
+        raise ConfigError(f"cache: {CACHE_NEEDS_ONE_PROCESS}")
+
+
+def replace_all(sites: dict[torch.nn.Module, Site]) -> None:
+    """Install every site or, on any error, go back to the patches that were there."""
+    previous = {model: seam.installed_site(model) for model in sites}
+    try:
+        for model, site in sites.items():
+            uninstall(model)
+            _install(model, site)
+    except BaseException:
+        for model, earlier in previous.items():
+            uninstall(model)
+            if earlier is not None:
+                _install(model, earlier)
+        raise
+
+
+def _install(model: torch.nn.Module, site: Site) -> None:
+    # A config has at most one of these two, and each cleans up after its own failure.
+    config = site.engine.config
+    if config.cache is not None:
+        site.cache_stores = cache.enable(model, config.cache.threshold)
+    if config.ulysses > 1:
+        ulysses.enable(model, config.ulysses)
+    seam.install(model, site)
+
+
+def uninstall(model: torch.nn.Module) -> None:
+    if (site := seam.installed_site(model)) is None:
+        return
+    seam.uninstall(model)
+    if site.engine.config.cache is not None:
+        cache.disable(model)
+        site.cache_stores = []
+    if site.engine.config.ulysses > 1:
+        ulysses.disable(model)

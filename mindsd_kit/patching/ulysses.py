@@ -1,0 +1,85 @@
+"""The `ulysses` key: diffusers' context parallelism, with sparse attention between its all-to-alls."""
+
+import contextlib
+import os
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from diffusers import ContextParallelConfig
+from diffusers.hooks.context_parallel import remove_context_parallel
+
+from mindsd_kit.errors import ConfigError
+from mindsd_kit.patching.families import FAMILIES, Family
+
+
+def world_size() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def check_processes(degree: int) -> None:
+    if world_size() != degree:
+        raise ConfigError(
+            f"ulysses: {degree} needs exactly {degree} processes, and there are {world_size()}; "
+            f"set it to that, or start with `torchrun --nproc-per-node {degree}`"
+        )
+
+
+def check(model: Any, family: Family, degree: int, is_ours: bool) -> None:
+    """Raise unless the model can be split. `is_ours` says that the present split, if any, is about to go."""
+    if not family.parallel:
+        able = ", ".join(name for name, known in FAMILIES.items() if known.parallel)
+        raise ConfigError(f"ulysses: {type(model).__name__} cannot be split; write 1. These can: {able}")
+    if (heads := model.config.num_attention_heads) % degree:
+        divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+        raise ConfigError(f"ulysses: {degree} does not divide the model's {heads} heads; choose from {divisors}")
+    if model._parallel_config is not None and not is_ours:
+        raise ConfigError("ulysses: enable_parallelism was already called, which works as it is; remove the key")
+    check_processes(degree)
+
+
+def enable(model: Any, degree: int) -> None:
+    if not dist.is_initialized():
+        dist.init_process_group()  # torch picks NCCL, HCCL or gloo for each tensor's device
+    mesh = dist.device_mesh.init_device_mesh(
+        torch._C._get_accelerator().type, (1, degree), mesh_dim_names=("ring", "ulysses")
+    )
+    # diffusers divides by the number of accelerators, which on a CPU is 0.
+    at_least_one = mock.patch.object(torch.accelerator, "device_count", return_value=1)
+    try:
+        with contextlib.nullcontext() if torch.accelerator.device_count() else at_least_one:
+            model.enable_parallelism(
+                config=ContextParallelConfig(ulysses_degree=degree, ulysses_anything=True, mesh=mesh)
+            )
+    except ValueError as error:
+        disable(model)
+        raise ConfigError(f"ulysses: {error}") from None
+
+
+def disable(model: Any) -> None:
+    remove_context_parallel(model, model._cp_plan)
+    for owner in (model, *model.attn_processors.values()):
+        vars(owner).pop("_parallel_config", None)
+
+
+def context_of(owner: object) -> Any:
+    """The ContextParallelConfig of a model or a processor, or None."""
+    return getattr(getattr(owner, "_parallel_config", None), "context_parallel_config", None)
+
+
+def arrival_order(text: int, pictures: int, degree: int, device: torch.device) -> torch.Tensor:
+    """`[1, 1, S]`: the token at each position, when each rank has sent its share of the text, then of the picture."""
+    tokens = torch.arange(text + pictures, device=device)
+    shares = zip(tokens[:text].tensor_split(degree), tokens[text:].tensor_split(degree), strict=True)
+    return torch.cat([part for share in shares for part in share])[None, None]
+
+
+def gather(value: object, context: Any) -> list[Any]:
+    """`value` from every rank."""
+    group = context._flattened_mesh.get_group()
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
