@@ -7,13 +7,13 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/mindsd generate --output demo.mp4 --overwrite
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/pytest -q
 
-test-quick: .venv/installed
+test-quick: .venv/installed-dev
 	$(BIN)/pytest -q -m "not slow"
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,5 +23,9 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt $(wildcard ops/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@

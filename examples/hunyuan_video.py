@@ -7,7 +7,7 @@ from diffusers.utils import export_to_video
 import mindsd_kit
 
 device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-pipe = HunyuanVideoPipeline.from_pretrained("hunyuanvideo-community/HunyuanVideo", torch_dtype=torch.bfloat16)
+pipe = HunyuanVideoPipeline.from_pretrained("hunyuanvideo-community/HunyuanVideo", dtype=torch.bfloat16)
 pipe.to(device)
 pipe.vae.enable_tiling()
 

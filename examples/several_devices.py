@@ -14,8 +14,8 @@ MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 device = torch.accelerator.current_accelerator(check_available=True)
 if device is not None:
     torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-vae = AutoencoderKLWan.from_pretrained(MODEL, subfolder="vae", torch_dtype=torch.float32)
-pipe = WanPipeline.from_pretrained(MODEL, vae=vae, torch_dtype=torch.bfloat16).to(device or "cpu")
+vae = AutoencoderKLWan.from_pretrained(MODEL, subfolder="vae", dtype=torch.float32)
+pipe = WanPipeline.from_pretrained(MODEL, vae=vae, dtype=torch.bfloat16).to(device or "cpu")
 
 handle = mindsd_kit.patch(pipe, ulysses=int(os.environ["WORLD_SIZE"]))
 same_noise_everywhere = torch.Generator().manual_seed(0)

@@ -9,8 +9,8 @@ import mindsd_kit
 MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-vae = AutoencoderKLWan.from_pretrained(MODEL, subfolder="vae", torch_dtype=torch.float32)
-pipe = WanPipeline.from_pretrained(MODEL, vae=vae, torch_dtype=torch.bfloat16).to(device)
+vae = AutoencoderKLWan.from_pretrained(MODEL, subfolder="vae", dtype=torch.float32)
+pipe = WanPipeline.from_pretrained(MODEL, vae=vae, dtype=torch.bfloat16).to(device)
 
 handle = mindsd_kit.patch(pipe)
 frames = pipe("a cat walks through tall grass", height=480, width=832, num_frames=81).frames[0]

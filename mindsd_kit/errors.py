@@ -30,6 +30,10 @@ class BackendError(MindsdError, RuntimeError):
     """A back end that was asked for by name cannot run the call."""
 
 
+class BackendLimitError(BackendError):
+    """The call lies outside the back end's stated limits."""
+
+
 class FallbackError(MindsdError, RuntimeError):
     """With `strict: true`, a call would have fallen back to a slower path."""
 

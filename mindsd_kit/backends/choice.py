@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from mindsd_kit.backends import cpu, npu, reference, triton
-from mindsd_kit.errors import BackendError, brief, suggest
+from mindsd_kit.backends import cpu, first_use, npu, reference, triton
+from mindsd_kit.errors import BackendError, BackendLimitError, brief, suggest
 from mindsd_kit.plan import BlockPlan
 
 logger = logging.getLogger("mindsd_kit")
@@ -49,6 +49,11 @@ class Choice(NamedTuple):
     fallback: str | None = None  # why `auto` had to settle for the reference back end
 
 
+def preferred_backend(requested: str, device: torch.device | None) -> str:
+    """What would run if nothing stood in its way."""
+    return _KERNEL_FOR_DEVICE.get(device.type if device else "", "cpu") if requested == "auto" else requested
+
+
 def choose_backend(requested: str, q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> Choice:
     """Resolve `auto`, or raise if a named back end cannot take the inputs."""
     if requested == "auto":
@@ -60,8 +65,14 @@ def choose_backend(requested: str, q: torch.Tensor, v: torch.Tensor, plan: Block
     if requested not in BACKENDS:
         raise BackendError(f"backend={brief(requested)} is unknown; {suggest(requested, ['auto', *BACKENDS])}")
     if refusal := BACKENDS[requested].refusal(q, v, plan):
-        raise BackendError(f"backend={requested!r} cannot run this call: {refusal}. backend='auto' falls back")
+        raise refused(requested, refusal)
     return Choice(requested)
+
+
+def refused(backend: str, refusal: str) -> BackendError:
+    """The error for a named back end. A faulty kernel is more than a limit."""
+    kind = BackendError if refusal in first_use.faults() else BackendLimitError
+    return kind(f"backend={backend!r} cannot run this call: {refusal}. backend='auto' falls back")
 
 
 def accepts(refusal: str | None) -> bool:

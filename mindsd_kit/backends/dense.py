@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mindsd_kit.backends import cpu
-from mindsd_kit.backends.choice import announce_fallback, choose_backend
+from mindsd_kit.backends import cpu, first_use
+from mindsd_kit.backends.choice import announce_fallback, choose_backend, refused
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.backends.npu import dense as npu_dense
-from mindsd_kit.errors import BackendError
+from mindsd_kit.backends.ordering import peak_at_zero
 from mindsd_kit.plan import BlockPlan
 
 
@@ -44,12 +44,12 @@ def dense_attention(
         return dense_attention(q, k, padded, scale, backend, **masks, causal=causal, on_fallback=on_fallback)[
             ..., :value_size
         ]
-    if backend == "npu" or (backend == "auto" and q.device.type == "npu"):
-        refusal = npu_dense.refusal(q, k, v, bias, scale)
-        if refusal is None:
-            return npu_dense.attend(q, k, v, scale, _with_causal(allowed, q, k) if causal else allowed, bias)
+    if backend == "npu" or (backend == "auto" and q.device.type == "npu" and not torch.compiler.is_compiling()):
+        while (refusal := npu_dense.refusal(q, k, v, bias, scale)) is None:  # a second time only if the kernel raised
+            with first_use.watched(npu_dense.KERNEL, q, (q.shape[3],)):
+                return npu_dense.attend(q, k, v, scale, _with_causal(allowed, q, k) if causal else allowed, bias)
         if backend == "npu":
-            raise BackendError(f"backend='npu' cannot run this call: {refusal}. backend='auto' falls back")
+            raise refused("npu", refusal)
         on_fallback(refusal)
     return _sdpa(q, k, v, scale, allowed, bias, causal)
 
@@ -63,14 +63,15 @@ def _sdpa(
     bias: torch.Tensor | None,
     causal: bool,
 ) -> torch.Tensor:
-    if causal and (allowed is not None or bias is not None):
+    # With a scale that is not positive, SDPA's own causal mask turns into NaN.
+    if causal and (allowed is not None or bias is not None or scale <= 0):
         allowed, causal = _with_causal(allowed, q, k), False
     mask = allowed
     if bias is not None:
+        mask = bias if allowed is None else torch.where(allowed, bias, -math.inf)
         # Only the CPU kernel takes a float32 bias with half inputs.
-        keep_float32 = q.device.type == "cpu" and bias.dtype == torch.float32 and q.dtype != torch.float64
-        mask = bias if keep_float32 else bias.to(q.dtype)
-        mask = mask if allowed is None else torch.where(allowed, mask, -math.inf)
+        if q.device.type != "cpu" or mask.dtype != torch.float32 or q.dtype == torch.float64:
+            mask = (peak_at_zero(mask) if mask.element_size() > q.element_size() else mask).to(q.dtype)
     out = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )

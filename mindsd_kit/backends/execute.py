@@ -1,5 +1,6 @@
 """`torch.ops.mindsd_kit.block_sparse_attention`: executes a block plan on a back end."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from mindsd_kit.backends import first_use, reference
 from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend
-from mindsd_kit.errors import ArgumentError, ArgumentTypeError, BackendError
+from mindsd_kit.errors import ArgumentError, ArgumentTypeError
 from mindsd_kit.plan import BlockPlan
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -82,17 +83,13 @@ def _attention(
     out, lse = _empty_results(q, k, v)
     if q.numel() == 0 or k.numel() == 0:
         return out.zero_(), lse.fill_(-math.inf)
-    try:
+    kernel = BACKENDS[name].KERNEL
+    with first_use.watched(kernel, q, (q.shape[3], v.shape[3])) if kernel else contextlib.nullcontext():
         BACKENDS[name].attend(q, k, v, plan, scale, out, lse)
-    except Exception as error:
-        kernel = BACKENDS[name].KERNEL
-        if kernel is None or isinstance(error, torch.OutOfMemoryError):
-            raise
-        fault = first_use.distrust(kernel, q, (q.shape[3], v.shape[3]), error)
-        if backend != "auto":
-            raise BackendError(fault) from error
-        announce_fallback(choose_backend(backend, q, v).fallback)
-        reference.attend(q, k, v, plan, scale, out, lse)
+        return out, lse
+    # The kernel raised, so it is refused now: a named back end raises here.
+    announce_fallback(choose_backend(backend, q, v).fallback)
+    reference.attend(q, k, v, plan, scale, out, lse)
     return out, lse
 
 

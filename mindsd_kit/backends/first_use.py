@@ -1,10 +1,12 @@
 """Before a process relies on an accelerator kernel, the kernel must get one small, awkward case right."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from mindsd_kit.backends import reference
 from mindsd_kit.plan import BlockPlan
@@ -44,6 +46,8 @@ def fault(kernel: str, like: torch.Tensor, sizes: tuple[int, ...], probe: Probe)
     """What is wrong with the kernel for this device, dtype and head size. None if it can be trusted."""
     key = (kernel, like.device, like.dtype, sizes)
     if key not in _verdicts:
+        if is_fake(like) or (like.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return f"{kernel} cannot be checked while tracing or capturing; make one ordinary call first"
         try:
             with torch.no_grad():
                 problem = _mismatch(probe(Sampler(like.device, like.dtype)), _LIMITS[like.dtype])
@@ -55,11 +59,16 @@ def fault(kernel: str, like: torch.Tensor, sizes: tuple[int, ...], probe: Probe)
     return _verdicts[key]
 
 
-def distrust(kernel: str, like: torch.Tensor, sizes: tuple[int, ...], error: Exception) -> str:
-    """Record that a kernel which had passed has raised."""
-    key = (kernel, like.device, like.dtype, sizes)
-    _verdicts[key] = message = _message(key, f"failed: {describe(error)}")
-    return message
+@contextlib.contextmanager
+def watched(kernel: str, like: torch.Tensor, sizes: tuple[int, ...]) -> Iterator[None]:
+    """Swallows an exception from a kernel that had passed, and records it as the kernel's fault."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        key = (kernel, like.device, like.dtype, sizes)
+        _verdicts[key] = _message(key, f"failed: {describe(error)}")
 
 
 def faults() -> list[str]:

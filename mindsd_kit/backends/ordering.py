@@ -1,4 +1,4 @@
-"""Torch-side preparation that back ends share: token orders and summaries."""
+"""Torch-side preparation that back ends share: token orders, summaries and biases."""
 
 import contextlib
 
@@ -24,7 +24,11 @@ def reorder(x: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
 
 
 def restore_order(x: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
-    return x if order is None else reorder(x, order.argsort(dim=2))
+    return x if order is None else reorder(x, inverse(order))
+
+
+def inverse(order: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(order).scatter(2, order, torch.arange(order.shape[2], device=order.device).expand_as(order))
 
 
 def summarise(ordered: torch.Tensor, plan: BlockPlan) -> torch.Tensor:
@@ -43,6 +47,11 @@ def summary_bias(plan: BlockPlan, k: torch.Tensor, block_mask: torch.Tensor, dty
     counts = plan.keys_per(plan.summary_size, k)
     is_exact = block_mask.repeat_interleave(plan.block_size[1] // plan.summary_size, dim=3)[..., : counts.shape[1]]
     return torch.where(is_exact, 0, counts[:, None, None]).to(dtype).log()
+
+
+def peak_at_zero(bias: torch.Tensor) -> torch.Tensor:
+    """Shifting a row of logits leaves its softmax alone, and lets what matters in it fit a half type."""
+    return bias - bias.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0)
 
 
 def softmax_attention(

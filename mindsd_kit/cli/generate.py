@@ -30,6 +30,7 @@ def generate(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     offload: Annotated[bool, Option("--offload", help="Keep idle components in CPU memory.")] = False,
+    vae_tiling: Annotated[bool, Option("--vae-tiling", help="Decode in tiles, which long videos need.")] = False,
     ulysses: Annotated[int | None, Option(min=1, help="Split the sequence over this many torchrun processes.")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -48,20 +49,21 @@ def generate(
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
         from mindsd_kit.cli import devices, pipelines, ranks
         from mindsd_kit.patching import patch
-        from mindsd_kit.patching.ulysses import check_processes
 
-        check_processes(settings.ulysses)
         torch_device = devices.pick_device(device)
         torch_dtype = devices.pick_dtype(dtype, torch_device)
         if offload and torch_device.type == "cpu":
             raise ArgumentError("--offload frees an accelerator's memory, but the device is the CPU; leave it out")
         source = pipelines.Source.find(model)
+        source.check_ulysses(settings.ulysses)
         arguments = source.call_arguments(
             prompt=prompt, image=picture, steps=steps, height=height, width=width, frames=frames
         )
         with ranks.own_device(torch_device) as torch_device:
             say(f"Loading {model or 'the demo model'} on {torch_device} in {torch_dtype}")
             pipeline = source.load(torch_device, torch_dtype, offload)
+            if vae_tiling:
+                pipelines.enable_vae_tiling(pipeline)
             with patch(pipeline, settings) as handle:
                 started = time.perf_counter()
                 result = pipelines.run(pipeline, arguments, seed)

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.patching import ulysses
 from mindsd_kit.patching.families import FAMILIES, unsupported
 
 # The pipeline argument behind each flag.
@@ -54,7 +54,7 @@ class Source:
             pipeline_class = getattr(diffusers, index["_class_name"])
         except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
             raise _load_failure(model, error) from None
-        classes = {name: entry[1] for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+        classes = _classes(index)
         if not any(name in classes.values() for name in FAMILIES):
             raise unsupported(classes.get("transformer") or classes.get("unet") or index["_class_name"])
         return cls(model, pipeline_class, index)
@@ -72,6 +72,16 @@ class Source:
                 raise ArgumentError(f"{name} needs --{flag}")
         return {_ARGUMENTS[flag]: value for flag, value in flags.items() if value is not None}
 
+    def check_ulysses(self, degree: int) -> None:
+        if self.model is not None and degree > 1:
+            for component, class_name in _classes(self.index).items():
+                if class_name in FAMILIES:
+                    config = getattr(diffusers, class_name).load_config(self.model, subfolder=component)
+                    ulysses.check_splittable(
+                        class_name, FAMILIES[class_name], config.get("num_attention_heads", 0), degree
+                    )
+        ulysses.check_processes(degree)
+
     def load(self, device: torch.device, dtype: torch.dtype, offload: bool) -> Any:
         if self.model is None:
             pipeline = load_demo_pipeline(dtype)
@@ -79,16 +89,24 @@ class Source:
             # Wan's VAE loses visible quality in half precision.
             wan_vae = self.index.get("vae") == ["diffusers", "AutoencoderKLWan"]
             dtypes = {"default": dtype, "vae": torch.float32} if wan_vae else dtype
-            # Its successor, `dtype`, is silently ignored by older diffusers.
-            warnings.filterwarnings("ignore", ".*torch_dtype", FutureWarning)
             try:
-                pipeline = diffusers.DiffusionPipeline.from_pretrained(self.model, torch_dtype=dtypes)
+                pipeline = diffusers.DiffusionPipeline.from_pretrained(self.model, dtype=dtypes)
             except Exception as error:  # Damaged files raise each library's own types.
                 raise _load_failure(self.model, error) from None
         if offload:
             pipeline.enable_model_cpu_offload(device=device)
             return pipeline
         return pipeline.to(device)
+
+
+def _classes(index: dict[str, Any]) -> dict[str, str]:
+    return {name: entry[1] for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+
+
+def enable_vae_tiling(pipeline: Any) -> None:
+    if not hasattr(getattr(pipeline, "vae", None), "enable_tiling"):
+        raise ArgumentError(f"--vae-tiling: {type(pipeline).__name__} has no VAE that tiles; leave it out")
+    pipeline.vae.enable_tiling()
 
 
 def _load_failure(model: str, error: Exception) -> ArgumentError:
@@ -102,7 +120,9 @@ def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:
     except MindsdError:
         raise
     except (torch.OutOfMemoryError, MemoryError):
-        raise ArgumentError("out of memory; try --offload, or a smaller --height, --width or --frames") from None
+        raise ArgumentError(
+            "out of memory; try --vae-tiling, --offload, or a smaller --height, --width or --frames"
+        ) from None
     except (ValueError, RuntimeError) as error:
         given = {name: value for name, value in arguments.items() if isinstance(value, int)}
         raise ArgumentError(f"{type(pipeline).__name__} could not run with {given}: {error}") from error

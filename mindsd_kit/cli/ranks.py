@@ -25,8 +25,7 @@ def own_device(device: torch.device) -> Iterator[torch.device]:
             )
         device = torch.device(device.type, index)
         torch.accelerator.set_device_index(index)
-    try:
-        yield device
-    finally:
-        if dist.is_available() and dist.is_initialized():
-            dist.destroy_process_group()
+    yield device
+    # Not after an error: the other ranks would still be waiting in a collective, and so would this one.
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()

@@ -81,7 +81,10 @@ class Rule(Checked):
     max_error: LeftOff = None
 
     @model_validator(mode="after")
-    def _changes_something(self) -> Self:
+    def _is_complete(self) -> Self:
+        for key in ("model", "layers", "steps"):
+            if key in self.model_fields_set and getattr(self, key) is None:
+                raise BadKey((key,), "it has no value; give one, or remove the key to select all")
         if self.method is None and self.options is None and self.sparsity is None:
             raise BadKey((), "the rule changes nothing; add sparsity, method or options")
         return self

@@ -15,10 +15,10 @@ from mindsd_kit.demo.model import (
     PATCH,
     SIZE,
     build_transformer,
-    coordinates,
-    embed_subjects,
+    embed_words,
+    moving_coordinates,
 )
-from mindsd_kit.demo.vocabulary import ATTRIBUTES, DEFAULT_PROMPT, MAX_SHAPES, parse_prompt
+from mindsd_kit.demo.vocabulary import ATTRIBUTES, DEFAULT_PROMPT, parse_prompt
 from mindsd_kit.errors import ArgumentError
 
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
@@ -52,14 +52,16 @@ class DemoPipeline(DiffusionPipeline):
                     f"{name}={value}: the demo model takes multiples of {unit} up to {MAX_TOKENS_PER_AXIS * unit}"
                 )
         device, dtype = self._execution_device, self.transformer.dtype
-        text = _encode(prompt, generator).to(device, dtype)
+        words = _word_indices(prompt, generator)
+        text = embed_words(words).to(device, dtype)
         clip = torch.randn(1, 3, num_frames, height, width, generator=generator).to(device)
-        positions = coordinates(num_frames, height, width)[None].to(device)
+        positions = moving_coordinates(words, num_frames, height, width).to(device)
 
         self.scheduler.set_timesteps(sigmas=_even_sigmas(num_inference_steps), device=device)
         for index, timestep in enumerate(self.progress_bar(self.scheduler.timesteps)):
             with self.transformer.cache_context("cond"):
-                clean = self.transformer(torch.cat([clip, positions], dim=1).to(dtype), timestep[None], text).sample
+                inputs = torch.cat([clip, positions], dim=1).to(dtype)
+                clean = self.transformer(inputs, timestep[None], text, return_dict=False)[0]
             velocity = (clip - clean.float()) / self.scheduler.sigmas[index]
             clip = self.scheduler.step(velocity, timestep, clip).prev_sample
         self.maybe_free_model_hooks()
@@ -71,15 +73,14 @@ def _even_sigmas(steps: int) -> list[float]:
     return [0.95 * (steps - index) / steps for index in range(steps)]
 
 
-def _encode(prompt: str, generator: torch.Generator | None) -> torch.Tensor:
-    """Text tokens `[1, MAX_SHAPES, features]`. The generator settles what the prompt leaves open."""
+def _word_indices(prompt: str, generator: torch.Generator | None) -> torch.Tensor:
+    """`[1, 3]`. The generator settles what the prompt leaves open."""
 
     def pick(word: str | None, group: tuple[str, ...]) -> int:
         drawn = int(torch.randint(len(group), (), generator=generator))
         return drawn if word is None else group.index(word)
 
-    attributes = torch.tensor([list(map(pick, subject, ATTRIBUTES)) for subject in parse_prompt(prompt)])
-    return torch.nn.functional.pad(embed_subjects(attributes), (0, 0, 0, MAX_SHAPES - len(attributes)))[None]
+    return torch.tensor([list(map(pick, parse_prompt(prompt), ATTRIBUTES))])
 
 
 def load_demo_pipeline(dtype: torch.dtype = torch.float32) -> Any:

@@ -9,35 +9,35 @@ import torch
 from diffusers import WanTransformer3DModel
 from safetensors.torch import save_file
 
-from mindsd_kit.demo.model import FRAMES, SIZE, build_transformer, coordinates
+from mindsd_kit.demo.model import FRAMES, SIZE, build_transformer
 from mindsd_kit.demo.scenes import random_scenes
 
 SEED = 0
 # (steps, frames drawn from each clip, batch). Attention is quadratic, so most steps see a few frames.
-STAGES = ((2500, 1, 16), (3500, 2, 8), (2250, 4, 4), (500, 8, 3), (250, 16, 2))
+STAGES = ((2750, 2, 8), (1100, 4, 4), (200, 8, 2), (100, 16, 2))
 NOISE_TO_SIGNAL = (0.3, 25.0)  # for one frame; more frames tell more, so the top grows with them
+MAX_SHAKE = 0.35
 CHECKPOINT_EVERY = 250
 
 
 def clip_loss(model: WanTransformer3DModel, frame_count: int, batch: int) -> torch.Tensor:
     """Flow-matching loss on some frames of new clips, each frame keeping its true position."""
     frames = torch.randperm(FRAMES)[:frame_count].sort().values
-    positions = coordinates(FRAMES, SIZE, SIZE)[:, frames]
-    clean, text = random_scenes(batch, positions)
-
     low, high = math.log(NOISE_TO_SIGNAL[0]), math.log(NOISE_TO_SIGNAL[1] * frame_count**0.5)
     ratio = torch.exp(low + (high - low) * (torch.arange(batch) + torch.rand(batch)) / batch)
     sigma = ratio / (1 + ratio)
-    noisy = torch.lerp(clean, torch.randn_like(clean), sigma.view(-1, 1, 1, 1, 1))
+    # From noise alone, frames need each other only in a narrow band of noise levels. Steadying a shaky clip
+    # needs them at all levels, and lets the model correct its own mistakes as it generates.
+    scenes = random_scenes(frames, shake=MAX_SHAKE * torch.rand(batch) * (ratio / 3).clamp(max=1))
+    noisy = torch.lerp(scenes.shaky, torch.randn_like(scenes.shaky), sigma.view(-1, 1, 1, 1, 1))
 
     whole_clip = torch.empty(1, 1, FRAMES, SIZE, SIZE)
     rotary = tuple(table.unflatten(1, (FRAMES, -1))[:, frames].flatten(1, 2) for table in model.rope(whole_clip))
     with model.rope.register_forward_hook(lambda *_: rotary), torch.autocast("cpu", torch.bfloat16):
-        inputs = torch.cat([noisy, positions.expand(batch, -1, -1, -1, -1)], dim=1)
-        predicted = model(inputs, sigma * 1000, text).sample
+        predicted = model(torch.cat([noisy, scenes.coordinates], dim=1), sigma * 1000, scenes.text).sample
     # Errors are tiny at low noise, but that is where outlines become sharp.
     weight = 1 + 10 * frame_count**0.5 / (ratio + 1)
-    return (weight * (predicted.float() - clean).square().mean(dim=(1, 2, 3, 4))).mean()
+    return (weight * (predicted.float() - scenes.steady).square().mean(dim=(1, 2, 3, 4))).mean()
 
 
 def build_optimizers(model: WanTransformer3DModel) -> list[torch.optim.Optimizer]:

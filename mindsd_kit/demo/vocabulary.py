@@ -1,7 +1,6 @@
 """The words that the demo model knows."""
 
 import re
-from typing import NamedTuple
 
 from mindsd_kit.errors import ArgumentError, brief
 
@@ -16,38 +15,23 @@ COLOURS = {
 SHAPES = ("circle", "square", "triangle")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 ATTRIBUTES = (tuple(COLOURS), SHAPES, tuple(DIRECTIONS))
-MAX_SHAPES = 2
-DEFAULT_PROMPT = "a red circle moving right and a blue square moving up"
+DEFAULT_PROMPT = "a red circle moving right"
 
-_FILLERS = ("a", "an", "the", "and", "moving", "moves", "to")
-
-
-class Subject(NamedTuple):
-    """One shape of a prompt. What the prompt leaves open is None."""
-
-    colour: str | None
-    shape: str | None
-    direction: str | None
+_FILLERS = ("a", "an", "the", "moving", "moves", "to")
 
 
-def parse_prompt(prompt: str) -> list[Subject]:
-    """Read a prompt such as "a red circle moving left and a blue square moving up"."""
+def parse_prompt(prompt: str) -> list[str | None]:
+    """The colour, shape and direction that a prompt names, with None for what it leaves open."""
     words = re.findall(r"\w+", prompt.lower())
+    named = [[word for word in words if word in group] for group in ATTRIBUTES]
+    if several := next((found for found in named if len(set(found)) > 1), None):
+        raise _refusal(prompt, f"draws one shape at a time, so it cannot combine {brief(sorted(set(several)))}")
     known = {word for group in (*ATTRIBUTES, _FILLERS) for word in group}
     if unknown := [word for word in words if word not in known]:
         raise _refusal(prompt, f"does not know {brief(unknown[0])}")
-
-    subjects: list[list[str | None]] = []
-    for word in words:
-        for slot, group in enumerate(ATTRIBUTES):
-            if word in group:
-                # Attributes come in order, so going back to an earlier one starts the next shape.
-                if not subjects or any(subjects[-1][slot:]):
-                    subjects.append([None, None, None])
-                subjects[-1][slot] = word
-    if not 1 <= len(subjects) <= MAX_SHAPES:
-        raise _refusal(prompt, f"draws 1 to {MAX_SHAPES} shapes, not {len(subjects)}")
-    return [Subject(*subject) for subject in subjects]
+    if not any(named):
+        raise _refusal(prompt, "needs a colour, a shape or a direction")
+    return [found[0] if found else None for found in named]
 
 
 def _refusal(prompt: str, problem: str) -> ArgumentError:

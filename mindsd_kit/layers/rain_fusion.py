@@ -56,6 +56,16 @@ def rain_fusion_attention(
             arguments.check_tensor(name, x)
         indices.check_lists(select_idx, select_num_idx)
         blocks = arguments.integers("blockshape", blockshape, [2], "[queries, keys]")
+        for name, number in (
+            ("head_num", head_num),
+            ("mask_type", mask_type),
+            ("inner_precise", inner_precise),
+            ("block_size", block_size),
+        ):
+            arguments.integer(name, number, 0)
+        for name, layout in (("q_input_layout", q_input_layout), ("kv_input_layout", kv_input_layout)):
+            arguments.check_choice(name, layout, ("TND", "BNSD"))
+        scale = arguments.softmax_scale(scale, query.shape[-1] if query.numel() else 1)
         q_lens, kv_lens = (
             None if lengths is None else sequences.length_list(name, lengths)
             for name, lengths in zip(_LENGTH_NAMES, (actual_seq_qlen, actual_seq_kvlen), strict=True)

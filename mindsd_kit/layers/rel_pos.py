@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mindsd_kit.backends import first_use
 from mindsd_kit.backends.choice import accepts
 from mindsd_kit.backends.dense import dense_attention
 from mindsd_kit.backends.npu import rel_pos as npu_rel_pos
@@ -65,12 +66,19 @@ def rel_pos_attention(qkv: torch.Tensor, heads: int, tables: tuple[torch.Tensor,
         on_grid = q.unflatten(2, (height, width))
         by_row = torch.einsum("bnhwd,hkd->bnhwk", on_grid, _by_offset(tables[0], height).to(q.dtype)).flatten(2, 3)
         by_column = torch.einsum("bnhwd,wkd->bnhwk", on_grid, _by_offset(tables[1], width).to(q.dtype)).flatten(2, 3)
-        if q.device.type == "npu" and batch and accepts(npu_rel_pos.refusal(q, by_row)):
-            out = npu_rel_pos.attend(q, k, v, by_row, by_column)
-        else:
-            q, k = _fold_bias(q, k, by_row * size**0.5, by_column * size**0.5)
-            out = dense_attention(q, k, v, size**-0.5)
+        out = _attend_with_bias(q, k, v, by_row, by_column)
     return out.transpose(1, 2).reshape(batch, height, width, heads * size)
+
+
+def _attend_with_bias(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor
+) -> torch.Tensor:
+    size, on_npu = q.shape[3], q.device.type == "npu" and len(q) > 0 and not torch.compiler.is_compiling()
+    while on_npu and accepts(npu_rel_pos.refusal(q, by_row)):  # a second time only if the kernel raised
+        with first_use.watched(npu_rel_pos.KERNEL, q, (size,)):
+            return npu_rel_pos.attend(q, k, v, by_row, by_column)
+    q, k = _fold_bias(q, k, by_row * size**0.5, by_column * size**0.5)
+    return dense_attention(q, k, v, size**-0.5)
 
 
 def _by_offset(table: torch.Tensor, side: int) -> torch.Tensor:

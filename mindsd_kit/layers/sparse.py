@@ -54,6 +54,7 @@ def sparse_attention(
     scale = arguments.softmax_scale(scale, q.shape[3])
     plan = plan_blocks(method, q, k, tokens, sparsity, options, scale)
     # On an accelerator without a usable kernel, plain torch would lose to the fused dense one.
-    if q.device.type != "cpu" and not accepts(choose_backend(backend, q, v).fallback):
+    checkable = q.device.type != "cpu" and not torch.compiler.is_compiling()
+    if checkable and not accepts(choose_backend(backend, q, v).fallback):
         return from_bnsd(padded_dense_attention(q, k, v, scale, key_mask), layout)
     return from_bnsd(execute(q, k, v, plan, scale, backend)[0], layout)

@@ -1,6 +1,7 @@
 """The precision cases that `mindsd verify` and the tests share. Shapes are ragged, batched and grouped."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class PrecisionCase(NamedTuple):
     operator: str
     layout: str
     run: Callable[[Sampler, str, str], Outcome]  # (sampler, layout, back end)
-    takes_backend: bool = False
+    backends: Sequence[str] = ("auto",)  # those with a kernel of their own for it
 
 
 def in_layout(x: torch.Tensor, layout: str) -> torch.Tensor:
@@ -45,8 +46,8 @@ def _pairs(block_mask: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) 
     return block_mask[:, :, rows // 128][..., columns // 128]
 
 
-def _block_sparse(draw: Sampler, layout: str, backend: str) -> Outcome:
-    qkv, mask = _qkv(draw, size=128), draw.flags(2, 4, 2, 3)
+def _block_sparse(draw: Sampler, layout: str, backend: str, size: int = 128) -> Outcome:
+    qkv, mask = _qkv(draw, size=size), draw.flags(2, 4, 2, 3)
     inputs = draw.send(*(in_layout(x, layout) for x in qkv), mask)
     result = layers.block_sparse_attention(*inputs, layout=layout, backend=backend)
     return _outcome(result, qkv, _pairs(mask, torch.arange(200), torch.arange(333)), layout)
@@ -78,6 +79,14 @@ def _fused(draw: Sampler, layout: str, backend: str) -> Outcome:
     extras: dict = {"causal": True, "q_lens": [75] * 2, "kv_lens": [90] * 2} if packed else {"mask": mask}
     result = layers.fused_attention(q, k, v, layout=layout, num_heads=4, backend=backend, **extras)
     return _outcome(result, qkv, allowed, layout)
+
+
+def _fused_with_padding(draw: Sampler, layout: str, backend: str) -> Outcome:
+    qkv, allowed = _qkv(draw, 513, 520, 32), draw.flags(2, 1, 1, 520)
+    *inputs, mask = draw.send(*qkv, allowed)
+    return _outcome(
+        layers.fused_attention(*inputs, mask=mask, backend=backend), qkv, allowed.expand(-1, -1, 513, -1), layout
+    )
 
 
 def _fused_with_bias(draw: Sampler, layout: str, backend: str) -> Outcome:
@@ -120,14 +129,19 @@ def _nsa_compress(draw: Sampler, layout: str, backend: str) -> Outcome:
     return Outcome(cache, expected)
 
 
+_ALL, _MASKED = ("reference", "cpu", "triton", "npu"), ("reference", "npu")
 CASES = (
+    *(PrecisionCase("block_sparse_attention", layout, _block_sparse, _ALL) for layout in ("BNSD", "BSND")),
     *(
-        PrecisionCase("block_sparse_attention", layout, _block_sparse, takes_backend=True)
-        for layout in ("BNSD", "BSND")
+        PrecisionCase(
+            f"block_sparse_attention, head size {size}", "BNSD", functools.partial(_block_sparse, size=size), _ALL
+        )
+        for size in (32, 72, 96, 256)
     ),
-    PrecisionCase("sparse_attention", "BNSD", _sparse, takes_backend=True),
-    *(PrecisionCase("fused_attention", layout, _fused, takes_backend=True) for layout in _PATTERNS),
-    PrecisionCase("fused_attention with bias", "BNSD", _fused_with_bias, takes_backend=True),
+    PrecisionCase("sparse_attention", "BNSD", _sparse, _ALL),
+    *(PrecisionCase("fused_attention", layout, _fused, _MASKED) for layout in _PATTERNS),
+    PrecisionCase("fused_attention with bias", "BNSD", _fused_with_bias, _MASKED),
+    PrecisionCase("fused_attention with padding", "BNSD", _fused_with_padding, _ALL),
     *(PrecisionCase("rain_fusion_attention", layout, _rain_fusion) for layout in ("TND", "BNSD")),
     PrecisionCase("fused_attention_score", "BNSD", _attention_score),
     PrecisionCase("RelPosAttention", "BHWC", _rel_pos),

@@ -11,10 +11,13 @@ import torch
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
     """The most memory that `run` holds beyond what was in use before. None where the system cannot tell."""
     if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before = torch.accelerator.memory_allocated(device)
+        module = torch.get_device_module(device)
+        if not hasattr(module, "reset_peak_memory_stats"):
+            return None
+        module.reset_peak_memory_stats(device)
+        before = module.memory_allocated(device)
         run()
-        return torch.accelerator.max_memory_allocated(device) - before
+        return module.max_memory_allocated(device) - before
     # Resident memory, because torch's counters do not see what native code allocates.
     try:
         ctypes.CDLL(None).malloc_trim(0)

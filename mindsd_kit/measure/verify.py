@@ -1,15 +1,16 @@
 """Runs the precision cases on every back end that this machine has."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from mindsd_kit.backends import first_use, native, triton
+from mindsd_kit.backends import first_use, triton
 from mindsd_kit.backends.choice import BACKENDS
 from mindsd_kit.backends.npu import vendor
-from mindsd_kit.errors import BackendError
+from mindsd_kit.errors import BackendLimitError
 from mindsd_kit.measure.cases import CASES, Outcome, PrecisionCase, in_layout
 from mindsd_kit.measure.float64 import relative_error
 
@@ -20,7 +21,7 @@ LIMITS = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 @dataclass
 class Target:
     backend: str
-    device: torch.device | None  # None if it is not usable
+    device: torch.device | None  # None if none of its cases can run
     why_not: str | None = None
 
 
@@ -42,24 +43,30 @@ def find_targets(devices: list[torch.device]) -> list[Target]:
     first = {device.type: device for device in reversed(devices)}
     triton_device = first.get("cuda", first.get("cpu") if triton.interpreted() else None)
     targets = [Target("reference", device) for device in first.values()]
-    for name, device, kind, missing in (
-        ("cpu", first.get("cpu"), "CPU", native.why_missing),
-        ("triton", triton_device, "CUDA or ROCm", triton.why_missing),
-        ("npu", first.get("npu"), "Ascend", vendor.why_missing),
+    for name, device, kind in (
+        ("cpu", first.get("cpu"), "CPU"),
+        ("triton", triton_device, "CUDA or ROCm"),
+        ("npu", first.get("npu"), "Ascend"),
     ):
-        why_not = f"no {kind} device" if device is None else missing()
-        targets.append(Target(name, None if why_not else device, why_not))
+        why_not = f"no {kind} device" if device is None else _why_unusable(name, device)
+        # An old torch_npu lacks only the sparse operator, so its other cases still run.
+        targets.append(Target(name, device if name == "npu" or not why_not else None, why_not))
     return sorted(targets, key=lambda target: list(BACKENDS).index(target.backend))
+
+
+def _why_unusable(backend: str, device: torch.device) -> str | None:
+    """A fault is no reason to leave a back end out: its cases must run, and fail."""
+    sample = torch.zeros(1, 1, 1, 64, dtype=torch.float16, device=device)
+    refusal = BACKENDS[backend].refusal(sample, sample)
+    return None if refusal in first_use.faults() else refusal
 
 
 def jobs(targets: list[Target]) -> Iterator[tuple[PrecisionCase, str, torch.device, torch.dtype]]:
     """Operators that take no back end run once for each device, as `auto`."""
-    for target in targets:
-        if target.device is not None:
-            for case in CASES:
-                if case.takes_backend or target.backend == "reference":
-                    for dtype in LIMITS:
-                        yield case, target.backend if case.takes_backend else "auto", target.device, dtype
+    for target, case, dtype in itertools.product(targets, CASES, LIMITS):
+        backend = "auto" if target.backend == "reference" and "auto" in case.backends else target.backend
+        if target.device is not None and backend in case.backends:
+            yield case, backend, target.device, dtype
 
 
 def run_case(case: PrecisionCase, backend: str, device: torch.device, dtype: torch.dtype) -> Row:
@@ -71,7 +78,7 @@ def run_case(case: PrecisionCase, backend: str, device: torch.device, dtype: tor
             vendor_error = _against_vendor(outcome, case.layout, device) if device.type == "npu" else 0.0
     except Exception as raised:
         row.detail = first_use.describe(raised)
-        if isinstance(raised, BackendError) and not any(fault in str(raised) for fault in first_use.faults()):
+        if isinstance(raised, BackendLimitError):
             row.verdict = "skip"
         return row
     # Both sides are rounded in the comparison with the vendor.

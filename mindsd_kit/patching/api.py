@@ -24,10 +24,15 @@ class Handle:
     """A patch in place. As a context manager, it removes the patch on exit."""
 
     def __init__(
-        self, engine: Engine, steps: StepTracker | None, models: list[torch.nn.Module], notes: tuple[str, ...] = ()
+        self,
+        target: object,
+        engine: Engine,
+        steps: StepTracker | None,
+        models: list[torch.nn.Module],
+        notes: tuple[str, ...] = (),
     ) -> None:
         self._engine, self._manual_steps, self._notes = engine, steps, notes
-        self._models = weakref.WeakSet(models)
+        self._target, self._models = weakref.ref(target), weakref.WeakSet(models)
         for model in models:
             _OWNERS[model] = engine
 
@@ -52,9 +57,7 @@ class Handle:
 
     def remove(self) -> None:
         """Undo this patch. A later patch that has replaced it stays."""
-        for model in self._models:
-            if _OWNERS.get(model) is self._engine:
-                unpatch(model)
+        _remove(self._target(), [model for model in self._models if _OWNERS.get(model) is self._engine])
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +90,7 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
                 f"{type(target).__name__} only gets exact, faster operators, so it takes no config; call patch(model)"
             )
         encoder = parts["transformer"]
-        return Handle(Engine(Config(method="dense")), None, [encoder], vision.install(encoder))
+        return Handle(target, Engine(Config(method="dense")), None, [encoder], vision.install(encoder))
     if not sites:
         raise unsupported(type(parts.get("transformer", parts.get("unet", target))).__name__)
     # A component may be None, as the second expert is in Wan 2.1, and a config may serve both versions.
@@ -98,16 +101,21 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
 
     for model, site in sites.items():
         installing.check(target, model, site)
-    installing.replace_all(sites)
-    return Handle(engine, steps if is_bare else None, list(sites))
+    with installing.offload_lifted(target, engine.config.ulysses):
+        installing.replace_all(sites)
+    return Handle(target, engine, steps if is_bare else None, list(sites))
 
 
 def unpatch(target: object) -> None:
     """Undo `patch`. On a pipeline or model that is not patched, this does nothing."""
-    for part in _parts(target).values():
-        if isinstance(part, torch.nn.Module):
-            installing.uninstall(part)
-            vision.uninstall(part)
+    _remove(target, [part for part in _parts(target).values() if isinstance(part, torch.nn.Module)])
+
+
+def _remove(target: object, models: list[torch.nn.Module]) -> None:
+    with installing.offload_lifted(target):
+        for model in models:
+            installing.uninstall(model)
+            vision.uninstall(model)
 
 
 def _parts(target: object) -> dict[str, Any]:

@@ -6,16 +6,19 @@ from typing import Any
 from diffusers import FirstBlockCacheConfig
 
 from mindsd_kit.errors import ConfigError
+from mindsd_kit.patching.families import Family
 
 
-def check(target: object, model: Any, is_ours: bool) -> None:
+def check(target: object, model: Any, family: Family, is_ours: bool) -> None:
     """Raise unless the cache can be switched on. `is_ours` says that the present one, if any, is about to go."""
     has_cache = getattr(model, "is_cache_enabled", False) and not is_ours
     if has_cache or any(getattr(part, "_is_cached", False) for part in (target, model)):  # the latter is cache-dit's
         raise ConfigError(f"cache: {type(model).__name__} already has a cache; disable that, or remove the `cache` key")
     # The cache keeps guidance branches apart by a context, which the pipeline must enter.
     calls = (inspect.unwrap(vars(cls)["__call__"]) for cls in type(target).__mro__ if "__call__" in vars(cls))
-    if not hasattr(model, "enable_cache") or not any("cache_context" in call.__code__.co_names for call in calls):
+    has_context = any("cache_context" in call.__code__.co_names for call in calls)
+    # A ControlNet's hints are added between blocks, so a cached step would get them twice.
+    if not (has_context and family.cacheable and hasattr(model, "enable_cache")) or hasattr(target, "controlnet"):
         raise ConfigError(
             f"cache: diffusers' FirstBlockCache does not support {type(target).__name__}; remove the `cache` key"
         )

@@ -10,10 +10,10 @@ from mindsd_kit.patching.calls import SdpaCall, Split
 from mindsd_kit.patching.site import Site
 
 # A replayed CUDA graph would repeat the decisions of the step that it was captured in.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
-@torch.library.custom_op("mindsd_kit::_observe", mutates_args=("site_tag",), tags=_TAGS)
+@torch.library.custom_op("mindsd_kit::_observe", mutates_args=("site_tag",), **_TAGS)
 def observe(
     site_tag: torch.Tensor, timestep: torch.Tensor | None, sides: list[int], positions: torch.Tensor | None
 ) -> None:
@@ -21,7 +21,7 @@ def observe(
     Site.tagged(site_tag).observe(timestep, sides, positions)
 
 
-@torch.library.custom_op("mindsd_kit::_patched_attention", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("mindsd_kit::_patched_attention", mutates_args=(), **_TAGS)
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -38,7 +38,7 @@ def attend(
 ) -> torch.Tensor:
     site, layer = Site.tagged(site_tag), int(layer_tag)
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    settings = site.settings(layer, query.shape[2], Split(ulysses)) if call.is_self_attention() else None
+    settings = site.settings(layer, query.shape[2], query.device, Split(ulysses)) if call.is_self_attention() else None
     out = site.attend(layer, settings, call, Split(ulysses)) if settings else None
     if out is None:
         out = site.attend_dense(call, kernel)

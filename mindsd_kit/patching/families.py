@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -29,6 +29,7 @@ class Family:
         decode: for a `grids` that returns a tensor of positions, finds the grids in its values.
         pyramid: layers work on the grid halved any number of times, as in a UNet.
         square_mask: the model spells key padding out as an S×S mask.
+        cacheable: diffusers' FirstBlockCache may skip its blocks. Not so if something is added between them.
         parallel: diffusers' Ulysses works, splitting text and picture tokens separately.
     """
 
@@ -41,6 +42,7 @@ class Family:
     decode: Callable[[torch.Tensor], list[Grid] | None] | None = None
     pyramid: bool = False
     square_mask: bool = False
+    cacheable: bool = True
     parallel: bool = False
 
     def __post_init__(self) -> None:
@@ -90,7 +92,7 @@ _FLUX = Family(
 FAMILIES = {
     "WanTransformer3DModel": Family(["blocks.*.attn1"], grids.wan, cross_attention=["blocks.*.attn2"], parallel=True),
     "WanVACETransformer3DModel": Family(
-        ["vace_blocks.*.attn1", "blocks.*.attn1"], grids.wan, cross_attention=["*blocks.*.attn2"]
+        ["vace_blocks.*.attn1", "blocks.*.attn1"], grids.wan, cross_attention=["*blocks.*.attn2"], cacheable=False
     ),
     "HunyuanVideoTransformer3DModel": Family(_TWO_STREAMS, grids.video, "last"),
     "HunyuanVideo15Transformer3DModel": Family([_ATTN], grids.video, "last", square_mask=True),
@@ -98,7 +100,7 @@ FAMILIES = {
     "LTXVideoTransformer3DModel": Family([_ATTN1], grids.ltx, "first", [_ATTN2], decode=grids.from_video_coords),
     "MochiTransformer3DModel": Family([_ATTN1], grids.video, "last"),
     "FluxTransformer2DModel": _FLUX,
-    "Flux2Transformer2DModel": _FLUX,
+    "Flux2Transformer2DModel": replace(_FLUX, cacheable=False),
     "QwenImageTransformer2DModel": Family([_ATTN], grids.qwen, "first", to_scheduler_time=_thousandths, parallel=True),
     "SD3Transformer2DModel": Family([f"{_ATTN}|{_ATTN2}"], grids.image, "last"),
     "ZImageTransformer2DModel": Family(

@@ -1,5 +1,7 @@
 """Puts a patch on a model, and takes it off again."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,12 +16,26 @@ def check(target: object, model: Any, site: Site) -> None:
     """Raise, before anything is changed, unless `site` can replace the model's present patch."""
     config, present = site.engine.config, seam.installed_site(model)
     if config.cache is not None:
-        cache.check(target, model, is_ours=present is not None and present.engine.config.cache is not None)
+        cache.check(target, model, site.family, is_ours=present is not None and present.engine.config.cache is not None)
     was_split_by_us = present is not None and present.engine.config.ulysses > 1
     if config.ulysses > 1:
         ulysses.check(model, site.family, config.ulysses, was_split_by_us)
     if config.cache is not None and ulysses.context_of(model) is not None and not was_split_by_us:
         raise ConfigError(f"cache: {CACHE_NEEDS_ONE_PROCESS}")
+
+
+@contextlib.contextmanager
+def offload_lifted(target: Any, ulysses_degree: int = 1) -> Iterator[None]:
+    """Model offload and a split both wrap `forward`, and offload rewraps it after every call, so it goes outside."""
+    sites = [seam.installed_site(hook.model) for hook in getattr(target, "_all_hooks", None) or ()]
+    lifted = bool(sites) and max([ulysses_degree, *(site.engine.config.ulysses for site in sites if site)]) > 1
+    if lifted:
+        target.remove_all_hooks()
+    try:
+        yield
+    finally:
+        if lifted:
+            target.enable_model_cpu_offload(device=target._offload_device)
 
 
 def replace_all(sites: dict[torch.nn.Module, Site]) -> None:

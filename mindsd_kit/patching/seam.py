@@ -38,7 +38,7 @@ def install(model: Any, site: Site) -> None:
     model._mindsd_site = site
     model._mindsd_hooks = (
         model.register_forward_pre_hook(_observe_inputs, with_kwargs=True),
-        model.register_forward_hook(_pool_reports),
+        model.register_forward_hook(_finish_forward),
     )
 
 
@@ -65,10 +65,15 @@ def _observe_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if torch.compiler.is_compiling():
         compiled.observe(site.tag, timestep, sides, positions)
     else:
+        if ulysses.context_of(model) is not None:
+            ulysses.check_processors(model)
         site.observe(timestep, sides, positions)
 
 
-def _pool_reports(model: Any, *_: object) -> None:
+def _finish_forward(model: Any, *_: object) -> None:
+    # A ControlNet may borrow the model's blocks between its passes. Gradient checkpointing does too, but with cause.
+    if not torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        model._mindsd_site.end_forward()
     if (context := ulysses.context_of(model)) is not None:
         torch.compiler.disable(model._mindsd_site.engine.pool_report)(
             functools.partial(ulysses.gather, context=context)
@@ -76,10 +81,12 @@ def _pool_reports(model: Any, *_: object) -> None:
 
 
 def _attention_methods(base: Any) -> dict[str, Any]:
+    inherited = base.__call__  # looked up here, because Dynamo treats some diffusers classes as opaque
+
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         mark = getattr(self, "_mindsd_mark", None)
         if mark is None:
-            return base.__call__(self, *args, **kwargs)
+            return inherited(self, *args, **kwargs)
         processor: Any = getattr(self, "processor", None)
         context = ulysses.context_of(processor)
         split = Split() if context is None else Split(context.ulysses_degree, context.ring_degree)
@@ -89,10 +96,11 @@ def _attention_methods(base: Any) -> dict[str, Any]:
         deferred = torch.compiler.is_compiling() and split.ring == 1 and not mark.always_dense
         settings = None
         if not deferred and not mark.always_dense:
-            settings = mark.site.settings(mark.layer, _most_tokens(tensors) if context is None else math.inf, split)
+            tokens = _most_tokens(tensors) if context is None else math.inf
+            settings = mark.site.settings(mark.layer, tokens, tensors[0].device if tensors else None, split)
         kernel = _chosen_kernel(processor)
         if not (settings or deferred or (kernel == NATIVE and any(x.device.type == "npu" for x in tensors))):
-            return base.__call__(self, *args, **kwargs)
+            return inherited(self, *args, **kwargs)
 
         # Other diffusers back ends never call SDPA, so the native one stands in for the length of this call.
         if kernel != NATIVE:
@@ -100,7 +108,7 @@ def _attention_methods(base: Any) -> dict[str, Any]:
         mode = _ReplaceSdpa(mark, settings, kernel, split)
         try:
             with mode:
-                result = base.__call__(self, *args, **kwargs)
+                result = inherited(self, *args, **kwargs)
         finally:
             if kernel != NATIVE:
                 processor._attention_backend = choice

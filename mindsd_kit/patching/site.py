@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 
 from mindsd_kit.backends.dense import dense_attention
-from mindsd_kit.backends.ordering import reorder
+from mindsd_kit.backends.ordering import inverse, reorder
 from mindsd_kit.errors import UnsupportedModelError
 from mindsd_kit.layers.arguments import softmax_scale
 from mindsd_kit.layers.fused import mask_and_bias
@@ -52,6 +52,7 @@ class Site:
                 "compare with model.named_modules()"
             )
         self._grids: list[Grid] | None = None
+        self._in_forward = False
         self._generation = engine.generation
         number = next(self._numbers)
         self.tag = tag(number)
@@ -63,8 +64,9 @@ class Site:
 
     def observe(self, timestep: torch.Tensor | None, sides: Sequence[int], positions: torch.Tensor | None) -> None:
         """Learn the step and the grids of a forward pass, from their sides or from a tensor of positions."""
+        self._in_forward = True
         if timestep is not None:  # With a timestep per token, conditioning tokens have lower ones.
-            self._steps.observe(self.family.to_scheduler_time(float(timestep.max())))
+            self._steps.observe(self.family.to_scheduler_time(float(timestep.max())), per_token=timestep.ndim == 2)
         if positions is not None and self.family.decode is not None:
             self._grids = self.family.decode(positions)
         else:
@@ -74,10 +76,15 @@ class Site:
             for store in self.cache_stores:  # diffusers empties them only when a generation runs to its end
                 store.clear()
 
-    def settings(self, layer: int, tokens: float, split: Split) -> Settings | None:
+    def end_forward(self) -> None:
+        self._in_forward = False
+
+    def settings(self, layer: int, tokens: float, device: torch.device | None, split: Split) -> Settings | None:
         """How this layer is to be sparse. None means dense, and has been counted."""
-        settings = None if layer == ALWAYS_DENSE else self.engine.settings(self._layer(layer), tokens)
-        if settings and not self._grids:
+        settings = None if layer == ALWAYS_DENSE else self.engine.settings(self._layer(layer), tokens, device)
+        if settings and not self._in_forward:
+            self.fall_back(layer, "called from outside the model")
+        elif settings and not self._grids:
             self.fall_back(layer, "the tokens form no grid")
         elif settings and (split.ring > 1 or (split.ulysses > 1 and not self.family.parallel)):
             self.fall_back(layer, "this kind of context parallelism")
@@ -118,7 +125,7 @@ class Site:
         if split.ulysses > 1 and spans[0].grid is None:
             text, tokens = spans[0].length, call.query.shape[2]
             arrival = ulysses.arrival_order(text, tokens - text, split.ulysses, call.query.device)
-            natural = arrival.argsort(dim=2)
+            natural = inverse(arrival)
         q, k, v = (reorder(x, natural) for x in (call.query, call.key, call.value))
         layout = TokenLayout(spans, None if real is None else reorder(real, natural)[:, 0, :, 0])
         out = self.engine.attend(q, k, v, layout, self._layer(layer), settings, softmax_scale(call.scale, q.shape[3]))

@@ -19,13 +19,13 @@ class StepTracker:
         self._direction = 0.0
         self.set_by_user = False
 
-    def observe(self, timestep: float) -> None:
+    def observe(self, timestep: float, per_token: bool) -> None:
         """Call before each forward pass, with its timestep in the scheduler's units."""
         if self.set_by_user:
             return
         pipeline = self._pipeline and self._pipeline()
         self._scheduler = getattr(pipeline, "scheduler", self._scheduler)  # Users replace schedulers.
-        index = self._find(timestep)
+        index = self._find(timestep, per_token)
         if index is None:
             if self._turns_round(timestep) or self._engine.step is not None:
                 self._engine.begin_generation()
@@ -53,7 +53,7 @@ class StepTracker:
         self._timestep, self._direction = timestep, 0 if turned else change or self._direction
         return turned
 
-    def _find(self, timestep: float) -> int | None:
+    def _find(self, timestep: float, per_token: bool) -> int | None:
         """Where the timestep is in the schedule. None if someone else is driving the model."""
         timesteps = getattr(self._scheduler, "timesteps", None)
         if timesteps is None or len(timesteps) == 0:
@@ -63,6 +63,12 @@ class StepTracker:
             index = getattr(self._scheduler, "begin_index", None)
         if index is None:
             index = int((timesteps - timestep).abs().argmin())
-        # Models may be given the timestep in bfloat16, or as an integer.
-        agrees = index < len(timesteps) and math.isclose(timesteps[index], timestep, rel_tol=0.01, abs_tol=1)
-        return index if agrees else None
+        if index >= len(timesteps):
+            return None
+        # Models may get the timestep in bfloat16 or as an integer, and conditioning may lower it for every token.
+        expected = float(timesteps[index])
+        return (
+            index
+            if math.isclose(expected, timestep, rel_tol=0.01, abs_tol=1) or (per_token and timestep < expected)
+            else None
+        )

@@ -1,6 +1,7 @@
 """The `ulysses` key: diffusers' context parallelism, with sparse attention between its all-to-alls."""
 
 import contextlib
+import functools
 import os
 from typing import Any
 from unittest import mock
@@ -8,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig
-from diffusers.hooks.context_parallel import remove_context_parallel
+from diffusers.hooks.context_parallel import ContextParallelGatherHook, remove_context_parallel
 
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.patching.families import FAMILIES, Family
@@ -28,25 +29,34 @@ def check_processes(degree: int) -> None:
         )
 
 
-def check(model: Any, family: Family, degree: int, is_ours: bool) -> None:
-    """Raise unless the model can be split. `is_ours` says that the present split, if any, is about to go."""
+def check_splittable(class_name: str, family: Family, heads: int, degree: int) -> None:
     if not family.parallel:
         able = ", ".join(name for name, known in FAMILIES.items() if known.parallel)
-        raise ConfigError(f"ulysses: {type(model).__name__} cannot be split; write 1. These can: {able}")
-    if (heads := model.config.num_attention_heads) % degree:
+        raise ConfigError(f"ulysses: {class_name} cannot be split; write 1. These can: {able}")
+    if heads % degree:
         divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
         raise ConfigError(f"ulysses: {degree} does not divide the model's {heads} heads; choose from {divisors}")
+
+
+def check(model: Any, family: Family, degree: int, is_ours: bool) -> None:
+    """Raise unless the model can be split. `is_ours` says that the present split, if any, is about to go."""
+    check_splittable(type(model).__name__, family, getattr(model.config, "num_attention_heads", 0), degree)
     if model._parallel_config is not None and not is_ours:
         raise ConfigError("ulysses: enable_parallelism was already called, which works as it is; remove the key")
     check_processes(degree)
 
 
 def enable(model: Any, degree: int) -> None:
-    if not dist.is_initialized():
-        dist.init_process_group()  # torch picks NCCL, HCCL or gloo for each tensor's device
-    mesh = dist.device_mesh.init_device_mesh(
-        torch._C._get_accelerator().type, (1, degree), mesh_dim_names=("ring", "ulysses")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device_type = (
+        accelerator.type
+        if accelerator and dist.Backend.default_device_backend_map.get(accelerator.type, "gloo") != "gloo"
+        else "cpu"
     )
+    if not dist.is_initialized():
+        backends = dict.fromkeys(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in ("cpu", device_type))
+        dist.init_process_group(",".join(backends))  # gloo, and NCCL or HCCL beside it
+    mesh = dist.device_mesh.init_device_mesh(device_type, (1, degree), mesh_dim_names=("ring", "ulysses"))
     # diffusers divides by the number of accelerators, which on a CPU is 0.
     at_least_one = mock.patch.object(torch.accelerator, "device_count", return_value=1)
     try:
@@ -57,12 +67,32 @@ def enable(model: Any, degree: int) -> None:
     except ValueError as error:
         disable(model)
         raise ConfigError(f"ulysses: {error}") from None
+    for module in model.modules():
+        for hook in module._diffusers_hook.hooks.values() if hasattr(module, "_diffusers_hook") else ():
+            if isinstance(hook, ContextParallelGatherHook):
+                hook.fn_ref.post_forward = functools.partial(_gather_output, hook)
+
+
+def _gather_output(hook: Any, module: torch.nn.Module, output: torch.Tensor) -> torch.Tensor:
+    """gloo cannot gather tensors of unequal length, which diffusers' own hook asks of it."""
+    if output.device.type != "cpu":
+        return hook.post_forward(module, output)
+    return torch.cat(gather(output, hook.parallel_config), dim=hook.metadata[0].gather_dim)
 
 
 def disable(model: Any) -> None:
     remove_context_parallel(model, model._cp_plan)
     for owner in (model, *model.attn_processors.values()):
         vars(owner).pop("_parallel_config", None)
+
+
+def check_processors(model: Any) -> None:
+    """A processor that was set after the split would attend only its own rank's tokens."""
+    for name, processor in model.attn_processors.items():
+        if hasattr(processor, "_parallel_config") and context_of(processor) is None:
+            raise ConfigError(
+                f"{name} was replaced after the model was split over ranks; load adapters first, then patch"
+            )
 
 
 def context_of(owner: object) -> Any:

@@ -77,7 +77,7 @@ class SparseAttention:
             raise ArgumentTypeError(f"model={brief(model)} must be a name, such as 'transformer'")
 
         position = Layer(model.lower(), layer, num_layers)
-        settings = self._engine.settings(position, tokens.length)
+        settings = self._engine.settings(position, tokens.length, q.device)
         out = self._engine.attend(q, k, v, tokens, position, settings, scale) if settings else None
         if out is None:
             out = padded_dense_attention(q, k, v, scale, key_mask, **self._engine.dense_options())

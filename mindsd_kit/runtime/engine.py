@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend
+from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend, preferred_backend
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, BackendError, FallbackError
@@ -55,7 +55,7 @@ class Engine:
             self._warn_if_nothing_was_sparse()
         return combine_ranks(self._tally.ranks) if self._tally.ranks else self._tally.report(self.config)
 
-    def settings(self, layer: Layer, tokens: float) -> Settings | None:
+    def settings(self, layer: Layer, tokens: float, device: torch.device | None) -> Settings | None:
         """What the config asks for, which is known before Q, K and V are. `tokens` may be an upper bound."""
         if self.step is None and schedule.uses_steps(self.config):
             self._tally.notes["the step is not known, so step schedules are off; call set_step(i, total)"] = None
@@ -64,7 +64,7 @@ class Engine:
         settings = schedule.apply_rules(self.config, list(rules.values()))
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
-        elif tokens < min(map(self._min_tokens, BACKENDS)):
+        elif tokens < self._min_tokens(preferred_backend(self.config.backend, device)):
             self._count_dense(layer, "min_tokens")
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)

@@ -7,9 +7,12 @@ import pytest
 import torch
 
 from mindsd_kit import layers
+from mindsd_kit.backends import first_use
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.backends.npu import rel_pos
 from mindsd_kit.cli import main
+from mindsd_kit.measure.cases import CASES
+from mindsd_kit.measure.verify import run_case
 from mindsd_kit.plan import BlockPlan
 from tests.ascend import contracts
 from tests.support import oracle
@@ -36,10 +39,10 @@ def test_the_shared_precision_cases(capsys, calls):
     assert code == 0, [row for row in data["cases"] if row["verdict"] == "FAIL"] + data["kernel_faults"]
     assert set(calls) == {model.__name__ for model in contracts.MODELS}
     own = [row for row in data["cases"] if row["backend"] == "npu"]
-    assert {(row["dtype"], "sparse" in row["operator"]) for row in own if row["verdict"] == "skip"} == {
-        ("float32", True)
-    }
-    assert sum(row["vendor_error"] is not None for row in own) == 21
+    for row in own:
+        within_limits = "sparse" not in row["operator"] or (row["dtype"] != "float32" and "size" not in row["operator"])
+        assert row["verdict"] == ("pass" if within_limits else "skip")
+    assert sum(row["vendor_error"] is not None for row in own) == 24
 
 
 def flip_block_mask(real):
@@ -138,3 +141,21 @@ def test_relative_positions_go_in_runs_of_queries(calls, monkeypatch):
     expected = module.double()(x.double())
     assert_matches(module.half().to("npu")(x.to("npu")), expected)
     assert calls == {"npu_prompt_flash_attention": 1 + 3}
+
+
+@pytest.mark.parametrize("operator", [model.__name__ for model in contracts.MODELS])
+def test_an_operator_that_raises_after_its_check_costs_only_speed(operator, monkeypatch):
+    cases = [case for case in CASES if case.layout != "TND" and "size" not in case.operator]
+
+    def verdicts():
+        return {
+            run_case(case, "auto", torch.device("npu:0"), torch.float16).verdict
+            for case in cases
+            if case.operator != "sparse_attention"
+        }
+
+    monkeypatch.setattr("mindsd_kit.measure.verify._against_vendor", lambda *_: 0.0)
+    assert verdicts() == {"pass"}
+    monkeypatch.setattr(f"torch_npu.{operator}", lambda *_, **__: 1 / 0)
+    assert verdicts() == {"pass"}
+    assert {fault.partition(" ")[0] for fault in first_use.faults()} == {operator}

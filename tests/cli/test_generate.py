@@ -103,6 +103,8 @@ def test_offload_and_dtypes(models):
         (["--device", "cpu", "--offload"], "--offload"),
         (["--model", "./missing"], "not a folder"),
         (["--model", "."], "model_index.json"),
+        (["--model", "{}/flux", "--ulysses", "3"], "does not divide"),
+        (["--ulysses", "2"], "torchrun"),
         (["--model", "{}/flux"], "needs --prompt"),
         (["--model", "{}/wan-i2v", "--prompt", "a"], "needs --image"),
         (["--model", "{}/flux", "--prompt", "a", "--frames", "5"], "--frames is not taken by FluxPipeline"),
@@ -113,6 +115,15 @@ def test_mistakes_are_refused_before_weights_load(mindsd, models, monkeypatch, a
     result = mindsd("generate", *(argument.format(models) for argument in arguments))
     assert (result.code, result.out, os.listdir()) == (2, "", [])
     assert message in result.err
+
+
+def test_vae_tiling(mindsd, models, monkeypatch):
+    tiled = []
+    monkeypatch.setattr(diffusers.AutoencoderKL, "enable_tiling", lambda self: tiled.append(self))
+    size = ("--height", 16, "--width", 16, "--steps", 1)
+    assert mindsd("generate", "--model", models / "flux", "--prompt", "a", *size, "--vae-tiling").code == 0
+    assert len(tiled) == 1
+    assert "no VAE" in mindsd(*SMALL_DEMO, "--vae-tiling").err
 
 
 def test_a_size_that_the_pipeline_refuses(mindsd, models):

@@ -14,7 +14,7 @@ def test_table(mindsd):
     result = mindsd("verify", "--device", "cpu")
     assert result.code == 0
     assert "not usable: no Ascend device" in result.out
-    assert result.out.endswith("72 passed, 0 failed, 0 skipped\n")
+    assert result.out.endswith("84 passed, 0 failed, 0 skipped\n")
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out.zero_(), lambda out: out.fill_(float("nan")), lambda out: 1 / 0])

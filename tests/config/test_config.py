@@ -113,6 +113,7 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]
         ("rules:\n  - {steps: 50-100%, sparsity: 0.5}", "both ends"),
         ("rules:\n  - {layers: 2}", r":2: rules\[0\]: the rule changes nothing"),
         ("rules:\n  - {method: dense, options: {window: [8, 8]}}", r"rules\[0\].options.window"),
+        ("rules:\n  - sparsity: 1\n    layers:", r":3: rules\[0\].layers: it has no value"),
         ("rules: {sparsity: 0.5}", "a list"),
         ("sparsity: 0.5\nSparsity: 0.6", r":2: duplicate key 'Sparsity', first set on line 1"),
         ("sparsity: !!python/object/apply:os.getcwd []", r":1: the tag .* is not allowed"),

@@ -12,6 +12,7 @@ from mindsd_kit import MindsdError, SparseAttention, layers, load_config
 from mindsd_kit.config.options import OPTION_READERS
 from mindsd_kit.layers import masks
 from mindsd_kit.layers.masks import methods
+from mindsd_kit.layout import Span, TokenLayout
 from tests.support import oracle
 
 
@@ -119,6 +120,14 @@ def test_window_is_sliding_tile_attention(grid, exact):
     allowed = allowed_pairs("window", q, k, (32, 32), grid=grid, sparsity=0.8, tile=tile, window=window)[0, 0]
     assert torch.equal(allowed, expected) if exact else allowed[expected].all()
     assert allowed.float().mean() < 0.3
+
+
+def test_rainfusion_v1_keeps_reference_images():
+    q, k, _ = oracle.random_qkv(q_len=2048)
+    layout = TokenLayout((Span.of_grid((1, 32, 32)),) * 2)
+    mask = methods.plan_blocks("rainfusion_v1", q, k, layout, 0.8, None, 1.0).block_mask
+    assert mask[..., 8:].all()
+    assert not mask.all()
 
 
 def test_a_window_from_sparsity_is_a_box_around_the_query():

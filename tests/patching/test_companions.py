@@ -63,7 +63,10 @@ def first_block_cache(job):
 
 def taylor_seer(job):
     config = diffusers.TaylorSeerCacheConfig(
-        cache_interval=2, cache_identifiers=[r".*\.attn1?"], disable_cache_before_step=1, taylor_factors_dtype=torch.float32
+        cache_interval=2,
+        cache_identifiers=[r".*\.attn1?"],
+        disable_cache_before_step=1,
+        taylor_factors_dtype=torch.float32,
     )
     job.model.enable_cache(config)
 

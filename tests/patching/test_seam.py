@@ -81,6 +81,15 @@ def test_a_processor_without_sdpa_is_reported():
     assert handle.report().dense_calls == {"the attention processor made no SDPA call": pipelines.STEPS}
 
 
+@torch.no_grad()
+def test_a_block_borrowed_between_passes_does_not_use_their_layout():
+    job = pipelines.wan()
+    handle = patch(job.pipe, "rainfusion")
+    job(num_inference_steps=1)
+    job.model.blocks[0].attn1(torch.randn(1, 5 * 13 * 18, 48))
+    assert handle.report().dense_calls == {"called from outside the model": 1}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("scope", ["blocks", "model"])
 def test_compiles_without_a_graph_for_each_step_or_layer(job, scope):

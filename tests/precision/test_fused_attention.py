@@ -66,6 +66,19 @@ def test_ragged_batches(layout, causal):
     assert_matches(out, arrange(expected, real_q))
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.25])
+def test_causal_with_a_scale_that_is_not_positive(scale):
+    q, k, v = oracle.random_qkv()
+    expected, _ = oracle.attention(q, k, v, torch.ones(200, 200, dtype=torch.bool).tril(), scale)
+    assert_matches(layers.fused_attention(q, k, v, causal=True, scale=scale), expected)
+
+
+def test_a_wide_bias_does_not_overflow_half_inputs():
+    q, k, v = oracle.random_qkv(dtype=torch.float16)
+    bias = 1e5 + torch.randn(200, 200, dtype=torch.float64).round()
+    assert_matches(layers.fused_attention(q, k, v, bias=bias), oracle.attention(q, k, v, bias=bias)[0])
+
+
 def test_ragged_gradients():
     inputs = [in_layout(x, "TND").requires_grad_() for x in oracle.random_qkv(q_len=7, size=3, dtype=torch.float64)]
     assert torch.autograd.gradcheck(lambda *qkv: layers.fused_attention(*qkv, layout="TND", q_lens=[3, 4]), inputs)

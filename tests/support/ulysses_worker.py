@@ -6,6 +6,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 
 from mindsd_kit import MindsdError, patch, unpatch
 from tests.support import examples, families, oracle, pipelines
@@ -42,6 +43,14 @@ if __name__ == "__main__":
     compare(pipelines.wan(experts=2), height=16 * 13, width=16 * 17)  # an odd number of tokens
     compare(pipelines.wan(expand_timesteps=True))
     compare(pipelines.flux(), height=16 * 29, width=16 * 37)  # odd text, and an odd picture
+    offloaded = pipelines.flux()
+    offloaded.pipe.enable_model_cpu_offload(device="cpu")
+    compare(offloaded)
+    with patch(offloaded.pipe, CONFIG, ulysses=2):
+        assert torch.equal(offloaded(), offloaded())
+        offloaded.model.set_attn_processor(FluxAttnProcessor())
+        with pytest.raises(MindsdError, match="load adapters first"):
+            offloaded()
     compare(pipelines.wan(), users_own=True)
     flux = pipelines.flux()
     compare(flux, users_own=True, prompt_embeds=flux.arguments["prompt_embeds"][:, :10])

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from mindsd_kit.backends import first_use
 from mindsd_kit.backends.npu import vendor
+from mindsd_kit.backends.ordering import peak_at_zero
 
 KERNEL = "npu_fusion_attention"
 
@@ -30,36 +31,43 @@ def attend(
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
     batch, heads, q_len, _ = q.shape
-    if bias is None and allowed is not None and allowed.shape[1:] == (1, 1, k.shape[2]):
-        # The operator wants a padding mask expanded to Sq×Sk, which is gigabytes for video. Drop those keys instead.
-        return torch.cat(
-            [_real_keys(*sample, scale) for sample in zip(q, k, v, allowed.expand(batch, -1, -1, -1), strict=True)]
-        )
-
-    pse = drop = empty = None
+    pse = None
     if bias is not None:
         bias = bias.float() if allowed is None else torch.where(allowed, bias.float(), -torch.inf)
         allowed = bias != -torch.inf
-        # Shifting a row leaves its softmax alone, and keeps the division by the scale from overflowing.
-        shifted = torch.where(allowed, bias - bias.amax(dim=3, keepdim=True), 0) / scale
-        pse = shifted.clamp(min=torch.finfo(q.dtype).min).to(q.dtype)
-        pse = pse.expand(batch if pse.shape[2] == 1 else -1, heads, -1, k.shape[2]).contiguous()
-    if allowed is not None:
-        # A fully masked row is undefined for the operator, so it is left open, and its result is discarded.
-        empty = ~allowed.any(dim=3, keepdim=True)
-        drop = ~(allowed | empty)
-        drop = drop.expand(batch if drop.shape[1] > 1 else -1, -1, q_len, k.shape[2]).contiguous()
-    out = vendor.operator(KERNEL)(
-        *(x.contiguous() for x in (q, k, v)), heads, "BNSD", pse=pse, atten_mask=drop, scale=scale
-    )[0]
-    return out if empty is None else out.masked_fill(empty, 0)
+        pse = (peak_at_zero(bias) / scale).clamp(min=torch.finfo(q.dtype).min).to(q.dtype)
+        pse = pse.expand(batch if pse.shape[2] == 1 else -1, heads, -1, k.shape[2])
+    if allowed is None:
+        return _call(q, k, v, scale, pse)
+    if allowed.shape[1:] == (1, 1, k.shape[2]):
+        # The operator wants a padding mask expanded to Sq×Sk, which is gigabytes for video. Drop those keys instead.
+        samples = []
+        for i, real in enumerate(allowed.expand(batch, -1, -1, -1)):
+            keys = real.flatten().nonzero()[:, 0]
+            own_k, own_v = (x[i, None].index_select(2, keys) for x in (k, v))
+            own_pse = None if pse is None else pse[i, None].index_select(3, keys)
+            samples.append(
+                _call(q[i, None], own_k, own_v, scale, own_pse) if len(keys) else torch.zeros_like(q[i, None])
+            )
+        return torch.cat(samples)
+
+    # A fully masked row is undefined for the operator, so it is left open, and its result is discarded.
+    empty = ~allowed.any(dim=3, keepdim=True)
+    drop = ~(allowed | empty)
+    drop = drop.expand(batch if drop.shape[1] > 1 else -1, -1, q_len, k.shape[2]).contiguous()
+    return _call(q, k, v, scale, pse, drop).masked_fill(empty, 0)
 
 
-def _real_keys(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, real: torch.Tensor, scale: float) -> torch.Tensor:
-    keys = real.flatten().nonzero()[:, 0]
-    if len(keys) == 0:
-        return torch.zeros_like(q[None])
-    return attend(q[None], k[None].index_select(2, keys), v[None].index_select(2, keys), scale, None, None)
+def _call(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    scale: float,
+    pse: torch.Tensor | None,
+    drop: torch.Tensor | None = None,
+) -> torch.Tensor:
+    inputs, pse = (x.contiguous() for x in (q, k, v)), None if pse is None else pse.contiguous()
+    return vendor.operator(KERNEL)(*inputs, q.shape[1], "BNSD", pse=pse, atten_mask=drop, scale=scale)[0]
 
 
 def _probe(head_size: int, draw: first_use.Sampler) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -43,7 +43,8 @@ def compress(
 
 def _probe(head_size: int, draw: first_use.Sampler) -> list[tuple[torch.Tensor, torch.Tensor]]:
     pages, weight, cache = draw.normal(4, 64, 2, head_size), draw.normal(32, 2), draw.normal(3, 2, head_size)
-    slots, table, lengths = torch.tensor([2, 0]), torch.tensor([[3, 1], [0, 2]]), [80, 32]
+    slots, table = torch.tensor([2, 0], device="cpu"), torch.tensor([[3, 1], [0, 2]], device="cpu")
+    lengths = [80, 32]
     sent_pages, sent_weight, sent_cache = draw.send(pages, weight, cache.clone())
     compress(sent_pages, sent_weight, slots, table, sent_cache, 16, lengths)
     expected = cache.float()

@@ -35,7 +35,7 @@ class Arrangement:
         protected = static.protected[None] if layout.protect is None else static.protected | layout.protect
         real = torch.ones_like(protected) if layout.key_mask is None else layout.key_mask
         protected, real = torch.broadcast_tensors(protected, real)
-        rank = torch.where(real, protected.int(), 3 - protected.int())
+        rank = torch.where(real, protected.float(), 3 - protected.float())  # Ascend sorts integers slowly.
         order = static.order[rank[:, static.order].argsort(dim=1, stable=True)]
         return cls(request, *(x[:, None] for x in (order, protected.gather(1, order), real.gather(1, order))))
 

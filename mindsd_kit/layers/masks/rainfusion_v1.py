@@ -22,14 +22,19 @@ _WHOLE = 2**31  # a window side that covers any grid
 
 
 def plan(request: Request, options: RainFusionV1Options) -> BlockPlan:
+    start, (frames, height, width) = request.layout.first_grid()
+    # A band would hide reference images, which come after the picture, from most of it.
+    references = torch.arange(request.layout.length, device=request.q.device) >= start + frames * height * width
+
     def arranged(grid_order: GridOrder, argument: Hashable) -> Arrangement:
-        spans, device = request.layout.spans, request.q.device
-        return Arrangement.of(request, static_order(spans, grid_order, argument, options.protect_first_frame, device))
+        static = static_order(
+            request.layout.spans, grid_order, argument, options.protect_first_frame, references.device
+        )
+        return Arrangement.of(request, static._replace(protected=static.protected | references))
 
     by_frame, by_position = arranged(window_order, (1, 1, 1)), arranged(window_order, (_WHOLE, 1, 1))
     on_lattice = arranged(lattice_order, max(2, math.ceil(1 / request.kept_share)))
 
-    start, (frames, height, width) = request.layout.first_grid()
     tokens = torch.arange(start, start + frames * height * width, device=request.q.device)
     # Temporal heads are those that stay local within a frame; the last is never a conditioning frame.
     temporal = _recall(request, tokens[-height * width :]) >= options.recall

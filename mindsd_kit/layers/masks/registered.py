@@ -45,5 +45,7 @@ def _origins(grid_tokens: torch.Tensor, length: int, block: int) -> torch.Tensor
     new, old = block_count(tokens, block), block_count(length, block)
     origin = torch.where((grid_tokens >= 0) & (grid_tokens < length), grid_tokens // block, old)
     pair = torch.arange(tokens, device=origin.device) // block * (old + 1) + origin
-    shared = torch.zeros(len(origin), 1, new * (old + 1), device=origin.device).scatter(2, pair, 1.0)
+    shared = torch.zeros(len(origin), 1, new * (old + 1), dtype=torch.float32, device=origin.device).scatter(
+        2, pair, 1.0
+    )
     return shared.unflatten(2, (new, old + 1))[..., :old]

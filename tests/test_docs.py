@@ -1,0 +1,43 @@
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from mindsd_kit import load_config
+from mindsd_kit.config.options import OPTION_READERS
+from mindsd_kit.layers.masks import methods
+from mindsd_kit.patching.families import FAMILIES
+from tests.support import families
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [pytest.param(code, id=page.stem) for page in PAGES for code in re.findall(pattern, page.read_text(), re.S)]
+
+
+@pytest.mark.parametrize("code", samples("python"))
+def test_python_samples_run(code):
+    job, _ = families.build("wan")
+    job.arguments["return_dict"] = True
+    real = job.pipe
+    pipe = type("Pipe", (), {"components": real.components, "__call__": lambda _, prompt: real(**job.arguments)})()
+    with mock.patch.dict(FAMILIES), mock.patch.dict(OPTION_READERS), mock.patch.dict(methods._PLANNERS):
+        variables = {"pipe": pipe}
+        exec(code, variables)
+    assert len(variables) > 2
+
+
+@pytest.mark.parametrize("code", samples("yaml"))
+def test_yaml_samples_load(code, tmp_path):
+    (tmp_path / "sample.yaml").write_text(code)
+    assert load_config(tmp_path / "sample.yaml") != load_config()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[^)]*\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
