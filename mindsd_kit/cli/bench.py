@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def bench(
     only: Annotated[
-        list[str] | None, Option(help="sparse, precision, relpos, roll, fused or overhead. Repeatable.")
+        list[str] | None, Option(help="sparse, precision, relpos, roll, fused, overhead or presets.")
     ] = None,
     tokens: Annotated[
         int | None, Option(min=128, max=131_072, help="Default: 8192 on a CPU, else 32760 and 75600.")
@@ -29,7 +29,7 @@ def bench(
     import torch
 
     from mindsd_kit.cli import devices
-    from mindsd_kit.measure.bench import SUITES
+    from mindsd_kit.measure.bench import DEFAULT_SUITES, SUITES
     from mindsd_kit.measure.environment import environment
     from mindsd_kit.measure.timing import Setup
 
@@ -41,7 +41,7 @@ def bench(
     facts = environment([torch_device])
     cases: list[Case] = []
     with torch.no_grad():
-        for name in only or SUITES:
+        for name in only or DEFAULT_SUITES:
             say(f"Running {name}")
             cases += SUITES[name](setup)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from mindsd_kit.measure import operators, overhead, sparse_kernel
+from mindsd_kit.measure import operators, pipelines, sparse_kernel
 from mindsd_kit.measure.timing import Case, Setup
 
 SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
@@ -11,5 +11,7 @@ SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "relpos": operators.rel_pos,
     "roll": operators.roll,
     "fused": operators.fused,
-    "overhead": overhead.short_sequences,
+    "overhead": pipelines.short_sequences,
+    "presets": pipelines.presets,
 }
+DEFAULT_SUITES = [name for name in SUITES if name != "presets"]  # That one takes minutes.

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mindsd_kit.measure import operators, sparse_kernel, timing
+from mindsd_kit.measure import operators, pipelines, sparse_kernel, timing
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
 
@@ -41,6 +41,14 @@ def test_operator_suites(mindsd, monkeypatch):
     cases = json.loads(result.out)["cases"]
     assert (result.code, len(cases)) == (0, 7)
     assert all(case["entries"][1]["speed_up"] > 0 for case in cases)
+
+
+def test_presets_suite(mindsd, monkeypatch):
+    monkeypatch.setattr(pipelines, "CLIP", {"num_frames": 4, "num_inference_steps": 1})
+    monkeypatch.setattr(pipelines, "PRESETS", ("balanced", "rainfusion"))
+    _, all_dense, sparse = json.loads(mindsd(*SMALL, "--only", "presets", "--json").out)["cases"][0]["entries"]
+    assert all_dense["note"] == "PSNR inf to inf dB"
+    assert 5 < float(sparse["note"].split()[1]) < 80
 
 
 def test_unknown_suite(mindsd):
