@@ -45,9 +45,11 @@ def dense_attention(
             ..., :value_size
         ]
     if backend == "npu" or (backend == "auto" and q.device.type == "npu" and not torch.compiler.is_compiling()):
-        while (refusal := npu_dense.refusal(q, k, v, bias, scale)) is None:  # a second time only if the kernel raised
-            with first_use.watched(npu_dense.KERNEL, q, (q.shape[3],)):
+        refusal = npu_dense.refusal(q, k, v, bias, scale)
+        if refusal is None:
+            with first_use.watched(npu_dense.KERNEL, q, (q.shape[3],)) as raised:
                 return npu_dense.attend(q, k, v, scale, _with_causal(allowed, q, k) if causal else allowed, bias)
+            refusal = raised[0]
         if backend == "npu":
             raise refused("npu", refusal)
         on_fallback(refusal)

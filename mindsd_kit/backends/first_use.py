@@ -60,15 +60,17 @@ def fault(kernel: str, like: torch.Tensor, sizes: tuple[int, ...], probe: Probe)
 
 
 @contextlib.contextmanager
-def watched(kernel: str, like: torch.Tensor, sizes: tuple[int, ...]) -> Iterator[None]:
-    """Swallows an exception from a kernel that had passed, and records it as the kernel's fault."""
+def watched(kernel: str, like: torch.Tensor, sizes: tuple[int, ...]) -> Iterator[list[str]]:
+    """Swallows an exception from a kernel that had passed, and records it as its fault, also in the yielded list."""
+    raised: list[str] = []
     try:
-        yield
+        yield raised
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         key = (kernel, like.device, like.dtype, sizes)
-        _verdicts[key] = _message(key, f"failed: {describe(error)}")
+        raised.append(_message(key, f"failed: {describe(error)}"))
+        _verdicts[key] = raised[0]
 
 
 def faults() -> list[str]:

@@ -3,7 +3,7 @@
 import torch
 
 from mindsd_kit.backends import first_use
-from mindsd_kit.backends.choice import accepts
+from mindsd_kit.backends.choice import accepts, announce_fallback
 from mindsd_kit.backends.npu import nsa as npu_nsa
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, as_runtime_errors
 from mindsd_kit.layers import arguments
@@ -63,14 +63,13 @@ def nsa_compress_infer(
     if (counts > 1).any():
         raise ArgumentError(f"slot_mapping repeats slot {int(values[counts > 1][0])}; slots must be unique")
 
-    while len(due) and input.device.type == "npu" and accepts(npu_nsa.refusal(input, cache, window, stride)):
+    if len(due) and input.device.type == "npu" and accepts(npu_nsa.refusal(input, cache, window, stride)):
         # Only what has been checked is sent; entries that are never read may be placeholders.
         table = block_table.cpu()[due].clamp(0, len(input) - 1)
-        with first_use.watched(
-            npu_nsa.KERNEL, input, (input.shape[3],)
-        ):  # If it raises, it is refused next time round.
+        with first_use.watched(npu_nsa.KERNEL, input, (input.shape[3],)) as raised:
             npu_nsa.compress(input, weight, slots, table, cache, stride, lengths[due].tolist())
             return cache
+        announce_fallback(raised[0])
     dtype = torch.promote_types(input.dtype, torch.float32)
     tokens = input[pages.to(input.device), (positions % page).to(input.device)].to(dtype)
     cache[slots.to(cache.device)] = (tokens * weight.to(dtype)[..., None]).sum(dim=1).to(cache.dtype)

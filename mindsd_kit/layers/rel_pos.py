@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from mindsd_kit.backends import first_use
-from mindsd_kit.backends.choice import accepts
+from mindsd_kit.backends.choice import accepts, announce_fallback
 from mindsd_kit.backends.dense import dense_attention
 from mindsd_kit.backends.npu import rel_pos as npu_rel_pos
 from mindsd_kit.errors import ArgumentError
@@ -74,9 +74,10 @@ def _attend_with_bias(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, by_row: torch.Tensor, by_column: torch.Tensor
 ) -> torch.Tensor:
     size, on_npu = q.shape[3], q.device.type == "npu" and len(q) > 0 and not torch.compiler.is_compiling()
-    while on_npu and accepts(npu_rel_pos.refusal(q, by_row)):  # a second time only if the kernel raised
-        with first_use.watched(npu_rel_pos.KERNEL, q, (size,)):
+    if on_npu and accepts(npu_rel_pos.refusal(q, by_row)):
+        with first_use.watched(npu_rel_pos.KERNEL, q, (size,)) as raised:
             return npu_rel_pos.attend(q, k, v, by_row, by_column)
+        announce_fallback(raised[0])
     q, k = _fold_bias(q, k, by_row * size**0.5, by_column * size**0.5)
     return dense_attention(q, k, v, size**-0.5)
 

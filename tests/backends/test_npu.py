@@ -26,5 +26,7 @@ def wheel(pytestconfig):
 def test_against_contract_models_not_a_real_npu(wheel, pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/ascend"]
     environment = {**os.environ, "MINDSD_TEST_NPU_WHEEL": str(wheel)}
-    result = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    result = subprocess.run(
+        command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=600
+    )
     assert result.returncode == 0, result.stdout[-8000:]
