@@ -63,7 +63,8 @@ def _locate(source: object) -> Path:
 def _resolve(data: object, overrides: dict[str, Any]) -> Config:
     keys = clean_keys(data)
     base: dict[str, Any] = {}
-    if (extends := keys.pop("extends", None)) is not None:
+    if "extends" in keys:
+        extends = keys.pop("extends")
         try:
             preset = values.choice(extends, preset_files())
         except ValueError as error:

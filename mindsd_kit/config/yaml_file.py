@@ -15,6 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # with aliases expanded
 
+_HINTS = {r"^ *\t": "indent with spaces, not tabs", "^```": "remove the Markdown ``` lines"}
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
 
@@ -39,7 +40,7 @@ def read_yaml(path: Path) -> Document:
         unclosed = "flow" in (error.context or "") or "scanning" in (error.context or "")
         mark = (error.context_mark if unclosed else None) or error.problem_mark
         line = mark.line + 1 if mark else 1
-        hint = "; indent with spaces, not tabs" if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        hint = "".join(f"; {fix}" for pattern, fix in _HINTS.items() if re.search(pattern, text, re.MULTILINE))
         raise ConfigError(f"{path}:{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: holds control characters; save it as UTF-8 text") from None

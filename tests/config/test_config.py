@@ -104,6 +104,8 @@ _BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]
         ("sparsity:0.8", "space after each colon"),
         ("method: rainfusoin", r":1: method: .*did you mean 'rainfusion'"),
         ("extends: balancd", "did you mean 'balanced'"),
+        ("extends:", "not a preset"),
+        ("```yaml\nsparsity: 1\n```", "Markdown"),
         ("version: 2", "upgrade"),
         ("dense_first_steps: 0.2", "20%"),
         ("dense_first_steps: -1", "whole number"),
