@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +13,26 @@ from mindsd_kit.errors import ArgumentError, BackendError, FallbackError
 from mindsd_kit.layers import arguments
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import TokenLayout
+from mindsd_kit.plan import BlockPlan
 from mindsd_kit.runtime import schedule
 from mindsd_kit.runtime.report import Report, Tally, combine_ranks
 from mindsd_kit.runtime.schedule import Layer, Settings, Step
 
 logger = logging.getLogger("mindsd_kit")
+
+
+class SparseCall(NamedTuple):
+    """What a listener is shown after each sparse call. Tensors are BNSD."""
+
+    layer: Layer
+    step: Step | None
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    layout: TokenLayout
+    scale: float
+    plan: BlockPlan
+    out: torch.Tensor
 
 
 class Engine:
@@ -30,6 +45,7 @@ class Engine:
         self.config = config
         self.step: Step | None = None
         self.generation = 0
+        self.listener: Callable[[SparseCall], None] | None = None
         self._tally = Tally()
 
     def begin_generation(self) -> None:
@@ -100,6 +116,8 @@ class Engine:
                 raise
             return self.attend(q, k, v, layout, layer, settings, scale)  # The kernel has just lost our trust.
         self._tally.add_sparse(backend, plan.work(q, k))
+        if self.listener is not None:
+            self.listener(SparseCall(layer, self.step, q, k, v, layout, scale, plan, out))
         return out
 
     def fall_back(self, layer: Layer, reason: str) -> None:
