@@ -41,12 +41,19 @@ class WindowOptions(Options):
     protect_first_frame: Flag = False
 
 
+class AdaBsaOptions(Options):
+    cdf_threshold: Annotated[float, BeforeValidator(values.share)] = 1.0
+    keep_sink: Flag = True
+    keep_recent: Flag = True
+
+
 OptionReader = Callable[[Any], Any]
 
 OPTION_READERS: dict[str, OptionReader] = {
     "rainfusion": RainFusionOptions.read,
     "rainfusion_v1": RainFusionV1Options.read,
     "window": WindowOptions.read,
+    "ada_bsa": AdaBsaOptions.read,
     "dense": Options.read,
 }
 

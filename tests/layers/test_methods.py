@@ -40,7 +40,7 @@ def allowed_pairs(method, q, k, block_size=(128, 128), **arguments):
     return torch.stack(pairs).unflatten(0, q.shape[:2])
 
 
-@pytest.mark.parametrize("method", ["rainfusion_v1", "window", "band"])
+@pytest.mark.parametrize("method", ["rainfusion_v1", "window", "ada_bsa", "band"])
 @settings(max_examples=15)
 @given(
     grid=st.tuples(st.integers(1, 4), st.integers(1, 17), st.integers(1, 17)),
@@ -61,7 +61,7 @@ def test_any_grid(method, grid, text_len, text_position, sparsity):
     oracle.assert_matches(out, oracle.attention(q, k, v, allowed)[0])
 
 
-@pytest.mark.parametrize("method", ["rainfusion_v1", "window", "band"])
+@pytest.mark.parametrize("method", ["rainfusion_v1", "window", "ada_bsa", "band"])
 def test_padding_protection_and_batches(method):
     q, k, v = oracle.random_qkv(batch=2, q_len=1300)
     real, protect = torch.rand(2, 1300) < 0.8, torch.rand(2, 1300) < 0.03
@@ -77,7 +77,7 @@ def test_padding_protection_and_batches(method):
     assert torch.equal(run(q, k, v, slice(1, 2)), out[1:])
 
 
-@pytest.mark.parametrize("method", ["auto", "rainfusion", "rainfusion_v1", "window"])
+@pytest.mark.parametrize("method", ["auto", "rainfusion", "rainfusion_v1", "window", "ada_bsa"])
 @pytest.mark.parametrize("key_scale", [0, 5000])
 def test_float16_with_huge_logits_or_all_zero_keys_is_finite(method, key_scale):
     q, k, v = oracle.random_qkv(q_len=1200, dtype=torch.float16)

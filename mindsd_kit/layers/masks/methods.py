@@ -10,7 +10,7 @@ import torch
 from mindsd_kit.config.options import OPTION_READERS, keyword_options, read_options, resolve_method
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
-from mindsd_kit.layers.masks import dense, rainfusion, rainfusion_v1, registered, window
+from mindsd_kit.layers.masks import ada_bsa, dense, rainfusion, rainfusion_v1, registered, window
 from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.layers.tensor_layouts import heads_first
 from mindsd_kit.layout import TokenLayout
@@ -20,6 +20,7 @@ _PLANNERS: dict[str, Callable[[Request, Any], BlockPlan]] = {
     "rainfusion": rainfusion.plan,
     "rainfusion_v1": rainfusion_v1.plan,
     "window": window.plan,
+    "ada_bsa": ada_bsa.plan,
     "dense": dense.plan,
 }
 _RESERVED = frozenset({"auto", "adaptive", *_PLANNERS})
