@@ -16,12 +16,12 @@ SUFFIXES = (".mp4", ".gif", ".png")
 _STAGING_PREFIX = ".mindsd-"
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, label: str) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise ArgumentError(f"--image {path} cannot be read ({error}); give a picture such as a PNG or JPEG") from None
+        raise ArgumentError(f"{label} {path} cannot be read ({error}); give a picture such as a PNG or JPEG") from None
 
 
 def unused_name(suffix: str) -> Path:
@@ -45,7 +45,7 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise ArgumentError(f"--output {path} cannot be written: {error.strerror}; choose another place") from None
 
 
-def write_frames(frames: np.ndarray, path: Path, fps: int) -> None:
+def write_frames(frames: np.ndarray, path: Path, fps: float) -> None:
     """Write `[frames, height, width, 3]` values from 0 to 1. Several frames make an animated PNG or GIF."""
     pixels = (frames.clip(0, 1) * 255).round().astype(np.uint8)
     suffix, target = path.suffix.lower(), path.resolve()
@@ -61,7 +61,7 @@ def write_frames(frames: np.ndarray, path: Path, fps: int) -> None:
         raise ArgumentError(f"--output {path} could not be written: {error.strerror or error}") from None
 
 
-def _write_picture(pixels: np.ndarray, path: Path, fps: int) -> None:
+def _write_picture(pixels: np.ndarray, path: Path, fps: float) -> None:
     first, *rest = map(Image.fromarray, pixels)
     if rest:
         first.save(path, save_all=True, append_images=rest, duration=round(1000 / fps), loop=0)
@@ -69,7 +69,7 @@ def _write_picture(pixels: np.ndarray, path: Path, fps: int) -> None:
         first.save(path)
 
 
-def _write_mp4(pixels: np.ndarray, path: Path, fps: int) -> None:
+def _write_mp4(pixels: np.ndarray, path: Path, fps: float) -> None:
     # The format that every player knows cannot store odd sides.
     pixel_format = "yuv444p" if pixels.shape[1] % 2 or pixels.shape[2] % 2 else "yuv420p"
     imageio.mimwrite(path, list(pixels), fps=fps, quality=8, macro_block_size=1, pixelformat=pixel_format)

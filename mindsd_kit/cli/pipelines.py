@@ -1,131 +1,173 @@
-"""Loads and calls the pipeline that `--model` names."""
+"""Finds, checks and loads the pipeline that the flags name."""
 
 import inspect
+import math
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 
-from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
-from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.cli import devices, factories, loras, ranks
+from mindsd_kit.cli.calls import Caller
+from mindsd_kit.cli.console import say
+from mindsd_kit.cli.flags import PipelineFlags
+from mindsd_kit.cli.jobs import Job, Problems
+from mindsd_kit.demo.pipeline import load_demo_pipeline
+from mindsd_kit.errors import ArgumentError
 from mindsd_kit.patching import ulysses
 from mindsd_kit.patching.families import FAMILIES, unsupported
 
-# The pipeline argument behind each flag.
-_ARGUMENTS = {
-    "prompt": "prompt",
-    "image": "image",
-    "steps": "num_inference_steps",
-    "height": "height",
-    "width": "width",
-    "frames": "num_frames",
-}
-# These take an image but also work from text alone. Signatures do not tell: most editing pipelines default to None.
-_IMAGE_OPTIONAL = (
-    "FluxKontextPipeline",
-    "Flux2Pipeline",
-    "Flux2KleinPipeline",
-    "Flux2KleinKV",
-    "LTXCondition",
-    "ZImageOmni",
-)
+_WAN_VAE = "AutoencoderKLWan"  # It loses visible quality in half precision.
 
 
-@dataclass(frozen=True)
 class Source:
-    """A pipeline that has been identified, but whose weights are not loaded yet."""
+    """A pipeline that is known to take the flags and the jobs. The weights of a `--model` are not loaded yet.
 
-    model: str | None  # None is the demo
-    pipeline_class: Any
-    index: dict[str, Any]
+    source = Source(flags, jobs)
+    frames = running.run(source.load(), source.call_arguments(jobs[0]), jobs[0].seed)
+    """
 
-    @classmethod
-    def find(cls, model: str | None) -> "Source":
-        if model is None:
-            return cls(None, DemoPipeline, {})
-        model = os.path.expanduser(model)
-        if not os.path.isdir(model) and (os.path.exists(model) or model.startswith((".", os.sep))):
-            raise ArgumentError(f"--model {model} is not a folder; give a diffusers folder or a hub id")
+    def __init__(self, flags: PipelineFlags, jobs: Sequence[Job], ulysses_degree: int = 1) -> None:
+        self._flags = flags
+        for flag, value in (("--fps", flags.fps), ("--flow-shift", flags.flow_shift)):
+            if value is not None and math.isnan(value):
+                raise ArgumentError(f"{flag} {value} is not a number; give a positive one")
+        if flags.model is not None and flags.pipeline is not None:
+            raise ArgumentError(f"--model {flags.model} and --pipeline {flags.pipeline} both name a pipeline; keep one")
+        self.device = ranks.own_device(devices.pick_device(flags.device))
+        self.dtype = devices.pick_dtype(flags.dtype, self.device)
+        if flags.offload and self.device.type == "cpu":
+            raise ArgumentError("--offload frees an accelerator's memory, but the device is the CPU; leave it out")
+        self.loras = [loras.Lora.parse(text) for text in flags.lora or ()]
+
+        self._model = None if flags.model is None else os.path.expanduser(flags.model)
+        self._built: Any = None
+        if self._model is not None:
+            pipeline_class, self._classes = _read_index(self._model)
+        else:
+            self._built = factories.build(flags.pipeline) if flags.pipeline else load_demo_pipeline(self.dtype)
+            pipeline_class = type(self._built)
+            parts = self._built.components.items()
+            self._classes = {name: type(part).__name__ for name, part in parts if part is not None}
+
+        self._check_ulysses(ulysses_degree)
+        self._caller = Caller(pipeline_class, flags)
+        self.fps = self._caller.fps
+        self._check_jobs(jobs)
+        loras.check(self.loras, pipeline_class, self._caller.name, self._classes)
+        self._scheduler = None if flags.flow_shift is None else self._shifted_scheduler(flags.flow_shift)
+        if flags.vae_tiling and not self._vae_tiles():
+            raise ArgumentError(f"--vae-tiling: {self._caller.name} has no VAE that tiles; leave it out")
+
+    def call_arguments(self, job: Job) -> dict[str, Any]:
+        """The pipeline's arguments, without the generator and the output type. Reads the job's image."""
+        return self._caller.arguments(job)
+
+    def load(self) -> Any:
+        """The pipeline, ready to patch. Call this once."""
+        flags = self._flags
+        if flags.pipeline is None:
+            say(f"Loading {flags.model or 'the demo model'} on {self.device} in {self.dtype}")
+        pipeline = self._built if self._model is None else self._load_weights(self._model)
+        if flags.pipeline is not None:
+            self._settle_dtype(pipeline)
+        if self._scheduler is not None:
+            pipeline.scheduler = self._scheduler
+        loras.load(pipeline, self.loras)
+        if flags.vae_tiling:
+            pipeline.vae.enable_tiling()
         try:
-            index = diffusers.DiffusionPipeline.load_config(model)
-            pipeline_class = getattr(diffusers, index["_class_name"])
-        except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
-            raise _load_failure(model, error) from None
-        classes = _classes(index)
-        if not any(name in classes.values() for name in FAMILIES):
-            raise unsupported(classes.get("transformer") or classes.get("unet") or index["_class_name"])
-        return cls(model, pipeline_class, index)
+            self._place(pipeline)
+        except (ValueError, RuntimeError) as error:
+            raise ArgumentError(f"--device {self.device} cannot take the pipeline ({error}); try --offload") from None
+        return pipeline
 
-    def call_arguments(self, **flags: object) -> dict[str, Any]:
-        """The pipeline's arguments for the flags that were given. Refuses a flag that it cannot take."""
-        parameters = inspect.signature(self.pipeline_class.__call__).parameters
-        name = "the demo model" if self.model is None else self.pipeline_class.__name__
-        for flag, value in flags.items():
-            taken = _ARGUMENTS[flag] in parameters
-            if value is not None and not taken:
-                raise ArgumentError(f"--{flag} is not taken by {name}; leave it out, or choose another --model")
-            needed = flag == "prompt" or (flag == "image" and not name.startswith(_IMAGE_OPTIONAL))
-            if value is None and taken and needed and self.model is not None:
-                raise ArgumentError(f"{name} needs --{flag}")
-        return {_ARGUMENTS[flag]: value for flag, value in flags.items() if value is not None}
+    def _check_jobs(self, jobs: Sequence[Job]) -> None:
+        problems = Problems()
+        for job in jobs:
+            with problems.at(job.file, job.line):
+                self._caller.check(job)
+        problems.raise_any()
+        for warning in filter(None, dict.fromkeys(map(self._caller.warning, jobs))):
+            say(f"Warning: {warning}")
 
-    def check_ulysses(self, degree: int) -> None:
-        if self.model is not None and degree > 1:
-            for component, class_name in _classes(self.index).items():
-                if class_name in FAMILIES:
-                    config = getattr(diffusers, class_name).load_config(self.model, subfolder=component)
-                    ulysses.check_splittable(
-                        class_name, FAMILIES[class_name], config.get("num_attention_heads", 0), degree
-                    )
+    def _component_class(self, name: str) -> Any:
+        return getattr(diffusers, self._classes.get(name, ""), None)
+
+    def _vae_tiles(self) -> bool:
+        vae = self._component_class("vae") if self._built is None else getattr(self._built, "vae", None)
+        return hasattr(vae, "enable_tiling")
+
+    def _shifted_scheduler(self, shift: float) -> Any:
+        try:
+            scheduler = getattr(self._built, "scheduler", None) or self._component_class("scheduler").from_pretrained(
+                self._model, subfolder="scheduler"
+            )
+        except (OSError, ValueError, AttributeError) as error:
+            raise ArgumentError(f"--flow-shift: the pipeline's scheduler does not load: {error}") from None
+        config, label = scheduler.config, f"--flow-shift {shift:g}: this model's {type(scheduler).__name__}"
+        key = "flow_shift" if config.get("use_flow_sigmas") else "shift"
+        if config.get("use_dynamic_shifting"):
+            raise ArgumentError(f"{label} takes its shift from the picture's size; leave it out")
+        if key not in inspect.signature(type(scheduler)).parameters:
+            raise ArgumentError(f"{label} has no flow shift; leave it out")
+        return type(scheduler).from_config(config, **{key: shift})
+
+    def _check_ulysses(self, degree: int) -> None:
+        if degree == 1:
+            return
+        for component, class_name in self._classes.items():
+            if class_name in FAMILIES and self._model is not None:
+                config = self._component_class(component).load_config(self._model, subfolder=component)
+                heads = config.get("num_attention_heads", 0)
+                ulysses.check_splittable(class_name, FAMILIES[class_name], heads, degree)
         ulysses.check_processes(degree)
 
-    def load(self, device: torch.device, dtype: torch.dtype, offload: bool) -> Any:
-        if self.model is None:
-            pipeline = load_demo_pipeline(dtype)
-        else:
-            # Wan's VAE loses visible quality in half precision.
-            wan_vae = self.index.get("vae") == ["diffusers", "AutoencoderKLWan"]
-            dtypes = {"default": dtype, "vae": torch.float32} if wan_vae else dtype
-            try:
-                pipeline = diffusers.DiffusionPipeline.from_pretrained(self.model, dtype=dtypes)
-            except Exception as error:  # Damaged files raise each library's own types.
-                raise _load_failure(self.model, error) from None
-        if offload:
-            pipeline.enable_model_cpu_offload(device=device)
-            return pipeline
-        return pipeline.to(device)
+    def _load_weights(self, model: str) -> Any:
+        dtypes = {"default": self.dtype, "vae": torch.float32} if self._classes.get("vae") == _WAN_VAE else self.dtype
+        try:
+            return diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtypes)
+        except Exception as error:  # Damaged files raise each library's own types.
+            raise _load_failure(model, error) from None
+
+    def _settle_dtype(self, pipeline: Any) -> None:
+        """The user's own pipeline keeps its types, unless --dtype names one."""
+        parts = {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+        if self._flags.dtype.lower() == "auto":
+            denoisers = (part for name, part in parts.items() if name.startswith(("transformer", "unet")))
+            self.dtype = getattr(next(denoisers, None), "dtype", self.dtype)
+            return
+        for name, part in parts.items():
+            if self._classes[name] != _WAN_VAE and getattr(part, "dtype", None) != self.dtype:
+                torch.nn.Module.to(part, self.dtype)  # diffusers' own `to` warns on every cast.
+
+    def _place(self, pipeline: Any) -> None:
+        present = getattr(pipeline, "_execution_device", torch.device("cpu"))
+        if self._flags.offload:
+            pipeline.enable_model_cpu_offload(device=self.device)
+        elif present.type != "cpu" and self._flags.device.lower() == "auto":
+            self.device = present  # The user's function has placed or offloaded it.
+        elif present != self.device:
+            pipeline.to(self.device)
 
 
-def _classes(index: dict[str, Any]) -> dict[str, str]:
-    return {name: entry[1] for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
-
-
-def enable_vae_tiling(pipeline: Any) -> None:
-    if not hasattr(getattr(pipeline, "vae", None), "enable_tiling"):
-        raise ArgumentError(f"--vae-tiling: {type(pipeline).__name__} has no VAE that tiles; leave it out")
-    pipeline.vae.enable_tiling()
+def _read_index(model: str) -> tuple[type, dict[str, str]]:
+    """The pipeline's class, and the class name of each component that it has."""
+    if not os.path.isdir(model) and (os.path.exists(model) or model.startswith((".", os.sep))):
+        raise ArgumentError(f"--model {model} is not a folder; give a diffusers folder or a hub id")
+    try:
+        index = diffusers.DiffusionPipeline.load_config(model)
+        pipeline_class = getattr(diffusers, index["_class_name"])
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise _load_failure(model, error) from None
+    entries = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
+    classes = {name: class_name for name, (_, class_name) in entries.items() if isinstance(class_name, str)}
+    if not any(name in classes.values() for name in FAMILIES):
+        raise unsupported(classes.get("transformer") or classes.get("unet") or index["_class_name"])
+    return pipeline_class, classes
 
 
 def _load_failure(model: str, error: Exception) -> ArgumentError:
     return ArgumentError(f"--model {model} does not load as a diffusers pipeline (a folder or a hub id): {error}")
-
-
-def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:
-    """Generate, and return `[frames, height, width, 3]`."""
-    try:
-        result = pipeline(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")[0][0]
-    except MindsdError:
-        raise
-    except (torch.OutOfMemoryError, MemoryError):
-        raise ArgumentError(
-            "out of memory; try --vae-tiling, --offload, or a smaller --height, --width or --frames"
-        ) from None
-    except (ValueError, RuntimeError) as error:
-        given = {name: value for name, value in arguments.items() if isinstance(value, int)}
-        raise ArgumentError(f"{type(pipeline).__name__} could not run with {given}: {error}") from error
-    if not np.isfinite(result).all():
-        raise ArgumentError("the result is not finite, so nothing was written; try --dtype bfloat16 or float32")
-    return result if result.ndim == 4 else result[None]

@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
@@ -11,6 +12,7 @@ from PIL import Image
 
 from mindsd_kit import patch
 from mindsd_kit.cli import media
+from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.pipelines import Source
 from tests.support import pipelines
 
@@ -79,7 +81,9 @@ def test_pipelines_from_a_folder_and_input_images(mindsd, models, model):
 
 
 def test_offload_and_dtypes(models):
-    pipe = Source.find(str(models / "wan")).load(torch.device("cpu"), torch.bfloat16, offload=True)
+    source = Source(PipelineFlags(model=str(models / "wan"), device="cpu", dtype="bf16"), [])
+    source._flags = replace(source._flags, offload=True)  # which the CPU alone is refused
+    pipe = source.load()
     assert (pipe.transformer.blocks[0].attn1.to_q.weight.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
     assert hasattr(pipe.transformer, "_hf_hook")
     handle = patch(pipe, {"min_tokens": 0})

@@ -1,0 +1,136 @@
+"""What to generate: one job from the flags, or one for each row of a `--prompts` file. Needs no torch."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from mindsd_kit.cli import media
+from mindsd_kit.cli.flags import MAX_FRAMES, MAX_GUIDANCE, MAX_SEED, MAX_SIDE, MAX_STEPS, PipelineFlags
+from mindsd_kit.cli.prompts_file import read_lines
+from mindsd_kit.config.checked import BadKey, Checked, clean_key, unknown_key
+from mindsd_kit.demo.vocabulary import parse_prompt
+from mindsd_kit.errors import ArgumentError, MindsdError, brief
+
+MAX_PROMPT_LENGTH = 20_000
+_MAX_PROBLEMS = 10
+_ALIASES = {"num_frames": "frames", "num_inference_steps": "steps", "guidance_scale": "guidance"}
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("write a number")
+    return value
+
+
+_Number = BeforeValidator(_not_boolean)
+_Text = Annotated[str, Field(max_length=MAX_PROMPT_LENGTH)]
+
+
+class Job(Checked):
+    """One generation. None leaves a setting to the pipeline."""
+
+    prompt: _Text | None = None
+    negative_prompt: _Text | None = None
+    image: Path | None = None
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED), _Number] = 0
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _Number] | None = None
+    height: Annotated[int, Field(ge=1, le=MAX_SIDE), _Number] | None = None
+    width: Annotated[int, Field(ge=1, le=MAX_SIDE), _Number] | None = None
+    frames: Annotated[int, Field(ge=1, le=MAX_FRAMES), _Number] | None = None
+    guidance: Annotated[float, Field(ge=0, le=MAX_GUIDANCE), _Number] | None = None
+    file: Path | None = None  # with `line`, where the row was written
+    line: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in SETTINGS}
+
+
+SETTINGS = [key for key in Job.model_fields if key not in ("file", "line")]
+
+
+def read_jobs(flags: PipelineFlags, prompts: Path | None = None) -> list[Job]:
+    """The checked jobs. The flags are the defaults of each row. A row's image is not opened before it runs."""
+    defaults = {key: getattr(flags, key) for key in SETTINGS}
+    try:
+        single = Job(**defaults)
+    except BadKey as error:
+        raise ArgumentError(f"{flag_of(str(error.path[0]))}: {error.problem}") from None
+    if flags.image is not None:
+        media.read_image(flags.image, "--image")
+    if prompts is None:
+        _check_demo_prompt(flags, single)
+        return [single]
+
+    jobs, problems, takes_default_prompt = [], Problems(), False
+    for line, parse in read_lines(prompts):
+        with problems.at(prompts, line):
+            row = _clean_row(parse(), prompts.parent)
+            job = Job(**{**defaults, **row}, file=prompts, line=line)
+            if job.prompt is None and job.image is None:
+                raise ArgumentError('the row has no prompt; add "prompt": "..."')
+            _check_demo_prompt(flags, job)
+            takes_default_prompt |= "prompt" not in row
+            jobs.append(job)
+    problems.raise_any()
+    if flags.prompt is not None and not takes_default_prompt:
+        raise ArgumentError(f"--prompt is not used, since every row of {prompts} has its own; leave it out")
+    return jobs
+
+
+def flag_of(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+class Problems:
+    """Collects the mistakes in a file, so that one run shows several."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+
+    @contextlib.contextmanager
+    def at(self, file: Path | None, line: int | None) -> Iterator[None]:
+        try:
+            yield
+        except MindsdError as error:
+            if len(self._found) == _MAX_PROBLEMS:
+                self._found.append(f"and more, from line {line} on")
+                self.raise_any()
+            self._found.append(str(error) if file is None else f"{file}:{line}: {error}")
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise ArgumentError("\n".join(self._found)) from None
+
+
+def _check_demo_prompt(flags: PipelineFlags, job: Job) -> None:
+    if flags.model is None and flags.pipeline is None and job.prompt is not None:
+        parse_prompt(job.prompt)
+
+
+def _clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, object]:
+    row: dict[str, object] = {}
+    for written, value in pairs:
+        key = _ALIASES.get(clean_key(written), clean_key(written))
+        if key not in (known := [*SETTINGS, "size"]):
+            raise unknown_key(written, known)
+        # Exported tables write an empty cell as null or "". An empty negative prompt does mean something.
+        if value is None or (isinstance(value, str) and not value.strip() and key != "negative_prompt"):
+            continue
+        for name, part in _sides(value).items() if key == "size" else [(key, value)]:
+            if name in row:
+                raise BadKey((name,), "set twice; keep one")
+            row[name] = part
+    if isinstance(image := row.get("image"), str):
+        row["image"] = folder / os.path.expanduser(image)
+    return row
+
+
+def _sides(size: object) -> dict[str, object]:
+    if not (isinstance(size, str) and (sides := re.fullmatch(r"\s*(\d+)\s*[xX×*]\s*(\d+)\s*", size))):
+        raise BadKey(("size",), f'{brief(size)} is not valid; write the width, then the height, as in "832x480"')
+    return {"width": sides[1], "height": sides[2]}

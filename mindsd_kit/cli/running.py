@@ -1,0 +1,74 @@
+"""Calls a pipeline, and turns its failures into messages."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.patching.families import family_of
+
+
+def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:
+    """Generate, and return `[frames, height, width, 3]`."""
+    with guarded(pipeline, arguments):
+        output = pipeline(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")
+        result = np.asarray(output[0][0])
+        if result.ndim not in (3, 4) or result.shape[-1] != 3:
+            raise ValueError(f"its result has the shape {result.shape}, which is no RGB image or video")
+    _require_finite(torch.from_numpy(result), "the result is")
+    return result if result.ndim == 4 else result[None]
+
+
+@contextlib.contextmanager
+def guarded(pipeline: Any, arguments: dict[str, Any]) -> Iterator[None]:
+    """Inside, latents that are not finite are an error, and whatever the pipeline raises becomes one message."""
+    try:
+        with _finite_latents(pipeline):
+            yield
+    except MindsdError:
+        raise
+    except Exception as error:
+        # The CPU's allocator and some vendors' raise a plain RuntimeError.
+        says_so = any(words in str(error).lower() for words in ("out of memory", "can't allocate memory"))
+        if says_so or isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise ArgumentError(
+                "out of memory; try --vae-tiling, --offload, or a smaller --height, --width or --frames"
+            ) from None
+        given = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
+        raise ArgumentError(
+            f"{type(pipeline).__name__} could not run with {given}: {type(error).__name__}: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _finite_latents(pipeline: Any) -> Iterator[None]:
+    """Decoding clamps, so the pixels alone would pass an overflow off as a black or white picture."""
+    vae = getattr(pipeline, "vae", None)
+    with contextlib.ExitStack() as stack:
+        if vae is None:
+            for model in filter(family_of, pipeline.components.values()):
+                hook = model.register_forward_hook(lambda _, __, output: _require_finite(output[0], "the latents are"))
+                stack.enter_context(hook)
+        else:
+            decode = vae.decode
+
+            def checked_decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                _require_finite(latents, "the latents are")
+                decoded = decode(latents, *args, **kwargs)
+                _require_finite(decoded[0], "the VAE's output is")
+                return decoded
+
+            stack.enter_context(mock.patch.object(vae, "decode", checked_decode))
+        yield
+
+
+def _require_finite(values: torch.Tensor, subject: str) -> None:
+    # The extremes carry any NaN or infinity, and need no copy of a whole video.
+    if not all(extreme.isfinite() for extreme in (values.min(), values.max())):
+        raise ArgumentError(
+            f"{subject} not finite, so nothing was written; try --dtype bfloat16 or float32, and check any LoRA"
+        )
