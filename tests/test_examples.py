@@ -40,8 +40,12 @@ def test_hunyuan_video():
     assert os.listdir() == ["hunyuan.mp4"]
 
 
-def test_bare_layer():
-    assert examples.run("bare_layer")["attention"].report().sparse_calls == 8
+def test_own_model():
+    variables = examples.run("own_model")
+    report = variables["attention"].report()
+    assert (report.sparse_calls, report.dense_calls) == (12, {"dense_first_steps": 3})
+    assert variables["video"].shape == variables["noise"].shape
+    assert variables["video"].isfinite().all()
 
 
 def test_swin(monkeypatch):

@@ -1,6 +1,7 @@
 """`patch`, `unpatch` and the handle."""
 
 import dataclasses
+import logging
 import weakref
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,12 +10,16 @@ import torch
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, UnsupportedModelError, suggest
-from mindsd_kit.patching import installing, vision
+from mindsd_kit.patching import installing, seam, vision
 from mindsd_kit.patching.families import family_of, unsupported
+from mindsd_kit.patching.shapes import attention_shapes
 from mindsd_kit.patching.site import Site
 from mindsd_kit.patching.steps import StepTracker
 from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.report import Report
+from mindsd_kit.runtime.warmup import warm_up
+
+logger = logging.getLogger("mindsd_kit")
 
 # Which patch each model got last.
 _OWNERS: "weakref.WeakKeyDictionary[torch.nn.Module, Engine]" = weakref.WeakKeyDictionary()
@@ -55,15 +60,34 @@ class Handle:
         self._engine.set_step(i, total)
         self._manual_steps.set_by_user = True
 
+    def warmup(self) -> None:
+        """Compile and check the attention kernels now, so that the first request does not wait for them.
+
+        Call it once the model has its dtype and its device or offload. The model does not run, and the report,
+        the step and torch's generator stay as they are. With `strict: true`, a kernel that cannot run raises here.
+        """
+        sites = {model: site for model in self._own_models() if (site := seam.installed_site(model))}
+        if not sites:
+            raise ArgumentError(
+                "warmup needs a patch that is in place on a diffusion model; "
+                "use the handle of the latest patch(), or for a vision encoder run the model once"
+            )
+        for model, site in sites.items():
+            for shape in attention_shapes(model, site.family):
+                warm_up(self.config, shape, site.name)
+
     def remove(self) -> None:
         """Undo this patch. A later patch that has replaced it stays."""
-        _remove(self._target(), [model for model in self._models if _OWNERS.get(model) is self._engine])
+        _remove(self._target(), self._own_models())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _own_models(self) -> list[torch.nn.Module]:
+        return [model for model in self._models if _OWNERS.get(model) is self._engine]
 
 
 def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Handle:
@@ -103,6 +127,8 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
         installing.check(target, model, site)
     with installing.offload_lifted(target, engine.config.ulysses):
         installing.replace_all(sites)
+    patched = ", ".join(f"{site.name} ({type(model).__name__})" for model, site in sites.items())
+    logger.info("patched %s with %r", patched, engine.config)
     return Handle(target, engine, steps if is_bare else None, list(sites))
 
 
