@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import mindsd_kit
+from mindsd_kit import compat
 
 LEVELS = [
     "errors",
@@ -15,6 +16,7 @@ LEVELS = [
     "backends",
     "layers",
     "runtime",
+    "compat",
     "patching",
     "experimental",
     "demo",
@@ -37,8 +39,9 @@ def test_help_and_configs_need_no_torch(code):
     assert "torch" not in modules_after(code)
 
 
-def test_layers_need_no_diffusers_or_vendor_library():
-    assert not {"diffusers", "transformers", "triton", "torch_npu"} & modules_after("import mindsd_kit.layers")
+def test_layers_and_compat_need_no_diffusers_or_vendor_library():
+    loaded = modules_after("from mindsd_kit import compat, layers")
+    assert not {"diffusers", "transformers", "triton", "torch_npu", "mindiesd"} & loaded
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -53,5 +56,5 @@ def test_imports_run_one_way(level):
 
 
 def test_public_names_resolve():
-    for module in (mindsd_kit, mindsd_kit.layers, mindsd_kit.layers.masks):
+    for module in (mindsd_kit, mindsd_kit.layers, mindsd_kit.layers.masks, compat):
         assert all(hasattr(module, name) for name in module.__all__)

@@ -1,0 +1,48 @@
+"""Warm-up and `compat` on the pretend NPU."""
+
+import pytest
+import torch
+
+from mindsd_kit import MindsdError, compat, patch
+from mindsd_kit.backends import first_use
+from mindsd_kit.demo.pipeline import load_demo_pipeline
+from tests.support import oracle
+from tests.support.ada_bsa import block_mask
+
+SPARSE, DENSE = "npu_block_sparse_attention", "npu_fusion_attention"
+
+
+def test_warmup_checks_the_sparse_and_the_dense_operator():
+    pipe = load_demo_pipeline(torch.float16).to("npu")
+    handle = patch(pipe, {"dense_first_layers": 1, "min_tokens": 0, "strict": True})
+    handle.warmup()
+    verdicts = dict(first_use._verdicts)
+    assert {key[0]: verdict for key, verdict in verdicts.items()} == {SPARSE: None, DENSE: None}
+    pipe(num_frames=3, num_inference_steps=1, output_type="pt")
+    assert (first_use._verdicts, handle.report().backend) == (verdicts, "npu")
+
+
+def test_strict_covers_the_dense_operator(monkeypatch):
+    monkeypatch.delattr(f"torch_npu.{DENSE}")
+    pipe = load_demo_pipeline(torch.float16).to("npu")
+    handle = patch(pipe, method="dense", strict=True)
+    for run in (handle.warmup, lambda: pipe(num_frames=3, num_inference_steps=1, output_type="pt")):
+        with pytest.raises(MindsdError, match=f"{DENSE}.*strict: false"):
+            run()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_ada_bsa(causal, calls, caplog):
+    qkv = oracle.random_qkv(2, 2, 700, size=64, dtype=torch.float16)
+    settings = {"sparsity": 0.6, "cdf_threshold": 0.7}
+    out = compat.sparse_attention(*(x.to("npu") for x in qkv), is_causal=causal, sparse_type="ada_bsa", **settings)
+    allowed = oracle.token_mask(block_mask(*qkv[:2], causal=causal, **settings), (128, 128), 700, 700)
+    oracle.assert_matches(out.cpu(), oracle.attention(*qkv, allowed.tril() if causal else allowed)[0])
+    assert (set(calls), caplog.messages) == ({SPARSE}, [])
+
+
+def test_attention_forward(calls, caplog):
+    qkv, allowed = oracle.random_qkv(2, 2, 70, size=64, dtype=torch.float16), torch.rand(70, 70) < 0.5
+    out = compat.attention_forward(*(x.to("npu") for x in (*qkv, allowed)), head_first=True)
+    oracle.assert_matches(out.cpu(), oracle.attention(*qkv, allowed)[0])
+    assert (set(calls), caplog.messages) == ({DENSE}, [])
