@@ -2,67 +2,115 @@
 
 import contextlib
 import sys
-import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from mindsd_kit.cli import flags
 from mindsd_kit.cli.console import print_result
+from mindsd_kit.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from mindsd_kit.cli.batch_folder import BatchFolder
+    from mindsd_kit.config import Config
+
+_MAX_FAILURES_SHOWN = 10
 
 
 @flags.with_pipeline_flags
 def generate(
     shared: flags.PipelineFlags,
+    prompts: flags.Prompts = None,
     config: Annotated[str, Option(help="quality, balanced, fast, rainfusion, or a YAML file.")] = "balanced",
-    output: Annotated[Path | None, Option(help="An .mp4, .gif or .png file. Default: mindsd-N.mp4 or .png.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    output: Annotated[
+        Path | None, Option(help="An .mp4, .gif or .png file; with --prompts, a folder. Default: mindsd-N.mp4 or .png.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="With --prompts, skip the rows that are finished.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace output files that exist.")] = False,
     ulysses: Annotated[int | None, Option(min=1, help="Split the sequence over this many torchrun processes.")] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Make a video or an image with sparse attention. Steps and sizes default to the pipeline's own."""
+    """Make videos or images with sparse attention. Steps and sizes default to the pipeline's own.
+
+    With --prompts, exits with 1 if a row failed.
+    """
     # Each check comes before the slow imports and loading that it does not need.
-    from mindsd_kit.cli import media
-    from mindsd_kit.cli.jobs import read_jobs
+    from mindsd_kit.cli.batch_folder import BatchFolder
     from mindsd_kit.config import load_config
 
     settings = load_config(config) if ulysses is None else load_config(config, ulysses=ulysses)
+    if prompts is None and resume:
+        raise ArgumentError("--resume goes on with a batch; add --prompts FILE, or leave it out")
+    if prompts is None:
+        _generate_one(shared, settings, output, overwrite, as_json)
+    elif output is None:
+        raise ArgumentError(f"--prompts {prompts} needs a folder for its results; add --output out/")
+    else:
+        _generate_rows(shared, settings, config, prompts, BatchFolder(output, resume, overwrite), as_json)
+
+
+def _generate_one(
+    shared: flags.PipelineFlags, settings: "Config", output: Path | None, overwrite: bool, as_json: bool
+) -> None:
+    from mindsd_kit.cli import media
+    from mindsd_kit.cli.jobs import read_jobs
+
     media.check_output(output or media.unused_name(".mp4"), overwrite)
     [job] = read_jobs(shared)
-
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
         from mindsd_kit.cli import ranks, running
         from mindsd_kit.cli.pipelines import Source
-        from mindsd_kit.patching import patch
-        from mindsd_kit.patching.ulysses import check_processes
+        from mindsd_kit.patching import patch, ulysses
 
         source = Source(shared, [job], settings.ulysses)
-        check_processes(settings.ulysses)
+        if (processes := ulysses.world_size()) != settings.ulysses:
+            raise ArgumentError(
+                f"there are {processes} processes, and one job with ulysses: {settings.ulysses}; "
+                f"add --ulysses {processes} to split it among them all, or --prompts to share rows"
+            )
         pipeline = source.load()
         with ranks.shut_down_after(), patch(pipeline, settings) as handle:
-            started = time.perf_counter()
-            result = running.run(pipeline, source.call_arguments(job), job.seed)
-            seconds = time.perf_counter() - started
+            frames, details = running.generate(source, pipeline, handle, job)
     if not ranks.is_first():
         return
 
-    output = output or media.unused_name(".mp4" if len(result) > 1 else ".png")
-    media.write_frames(result, output, source.fps)
-    count, rows, columns, _ = result.shape
-    report = handle.report()
-    print_result(
-        f"Wrote {output}: {count} frame{'s' * (count > 1)} of {columns}×{rows}, made in {seconds:.1f} s\n{report}",
-        {
-            "output": str(output),
-            "frames": count,
-            "height": rows,
-            "width": columns,
-            "seed": job.seed,
-            "device": str(source.device),
-            "dtype": str(source.dtype).removeprefix("torch."),
-            "seconds": seconds,
-            "report": report.to_dict(),
-        },
-        as_json,
-    )
+    output = output or media.unused_name(media.default_suffix(frames))
+    media.write_frames(frames, output, source.fps, overwrite)
+    size = f"{len(frames)} frame{'s' * (len(frames) > 1)} of {details['width']}×{details['height']}"
+    text = f"Wrote {output}: {size}, made in {details['seconds']:.1f} s\n{handle.report()}"
+    print_result(text, {"output": str(output), **details}, as_json)
+
+
+def _generate_rows(
+    shared: flags.PipelineFlags, settings: "Config", config: str, prompts: Path, folder: "BatchFolder", as_json: bool
+) -> None:
+    from mindsd_kit.cli import fingerprints, results
+    from mindsd_kit.cli.batch_folder import Row
+    from mindsd_kit.cli.jobs import read_jobs
+
+    jobs = read_jobs(shared, prompts)
+    folder.check()
+    with contextlib.redirect_stdout(sys.stderr):
+        from mindsd_kit.cli import batch, ranks
+        from mindsd_kit.cli.pipelines import Source
+
+        source = Source(shared, jobs, settings.ulysses)
+        marks = fingerprints.of_jobs(jobs, shared, config, source.loras)
+        rows = [Row(number, *pair) for number, pair in enumerate(zip(jobs, marks, strict=True), 1)]
+        with ranks.shut_down_after():
+            outcome = batch.run(source, settings, rows, folder)
+    if outcome is None:
+        return
+
+    records, skipped = outcome
+    failed = [record for record in records if record["status"] == results.FAILED]
+    made = len(records) - skipped - len(failed)
+    lines = [f"{made} generated, {skipped} finished before, {len(failed)} failed. Results: {folder.results_file}"]
+    lines += [f"{prompts}:{record['line']}: {record['error']}" for record in failed[:_MAX_FAILURES_SHOWN]]
+    if failed:
+        lines.append("Run the command with --resume to try the failed rows again.")
+    counts = {"rows": len(records), "generated": made, "skipped": skipped, "failed": len(failed)}
+    print_result("\n".join(lines), {"output": str(folder.path), "results": str(folder.results_file), **counts}, as_json)
+    if failed:
+        raise Exit(1)

@@ -46,20 +46,20 @@ def load(pipeline: Any, loras: list[Lora]) -> None:
     """Add the LoRAs at full strength, on top of any that the pipeline has."""
     if not loras:
         return
-    parts = {name: part for name, part in pipeline.components.items() if hasattr(part, "load_lora_adapter")}
-    parts |= {name: part for name, part in pipeline.components.items() if hasattr(part, "load_adapter")}
+    parts = {name: part for name, part in pipeline.components.items() if hasattr(part, "set_adapter")}
     before = {name: _active(part) for name, part in parts.items()}
     adapters = [f"mindsd_{index}" for index in range(len(loras))]
     for lora, adapter in zip(loras, adapters, strict=True):
         options = {"load_into_transformer_2": True} if lora.component == _SECOND_EXPERT else {}
         try:
+            # Beside a file's path, `weight_name` only tells the format, whatever the file is called.
             pipeline.load_lora_weights(
-                str(lora.path.parent), weight_name=lora.path.name, adapter_name=adapter, use_safetensors=True, **options
+                str(lora.path), weight_name="a.safetensors", adapter_name=adapter, use_safetensors=True, **options
             )
         except Exception as error:  # Each converter and peft raise their own types.
             raise _misfit(lora, pipeline, " ".join(str(error).split())[:300]) from None
         # diffusers only logs a file that matches nothing.
-        wanted = [parts[lora.component]] if lora.component else parts.values()
+        wanted = [parts.get(lora.component)] if lora.component else parts.values()
         if not any(adapter in getattr(part, "peft_config", ()) for part in wanted):
             raise _misfit(lora, pipeline, "none of its weights was used")
     # Loading an adapter switches the earlier ones off.

@@ -1,11 +1,13 @@
 """Reads input images, and writes results whole or not at all."""
 
+import contextlib
+import errno
 import itertools
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import imageio.v2 as imageio
 import imageio_ffmpeg
 import numpy as np
 from PIL import Image, ImageOps
@@ -45,38 +47,73 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise ArgumentError(f"--output {path} cannot be written: {error.strerror}; choose another place") from None
 
 
-def write_frames(frames: np.ndarray, path: Path, fps: float) -> None:
+def default_suffix(frames: np.ndarray) -> str:
+    return ".mp4" if len(frames) > 1 else ".png"
+
+
+def write_frames(frames: np.ndarray, path: Path, fps: float, overwrite: bool = True) -> None:
     """Write `[frames, height, width, 3]` values from 0 to 1. Several frames make an animated PNG or GIF."""
-    pixels = (frames.clip(0, 1) * 255).round().astype(np.uint8)
-    suffix, target = path.suffix.lower(), path.resolve()
+    target = path.resolve()
     try:
-        # The staged file has a plain name, so ffmpeg never reads the user's as an option or a protocol.
         with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=target.parent) as staging:
-            staged = Path(staging, f"result{suffix}")
-            (_write_mp4 if suffix == ".mp4" else _write_picture)(pixels, staged, fps)
-            with staged.open("rb+") as file:
-                os.fsync(file.fileno())
-            staged.replace(target)
+            staged = Path(staging, "result.part")
+            stage(frames, staged, path.suffix.lower(), fps)
+            publish(staged, target, overwrite)
     except OSError as error:
         raise ArgumentError(f"--output {path} could not be written: {error.strerror or error}") from None
 
 
-def _write_picture(pixels: np.ndarray, path: Path, fps: float) -> None:
-    first, *rest = map(Image.fromarray, pixels)
-    if rest:
-        first.save(path, save_all=True, append_images=rest, duration=round(1000 / fps), loop=0)
+def stage(frames: np.ndarray, staged: Path, suffix: str, fps: float) -> None:
+    """Write the format of `suffix` under another name, through to the disk."""
+    pixels = (frames.clip(0, 1) * 255).round().astype(np.uint8)
+    if suffix == ".mp4":
+        _write_mp4(pixels, staged, fps)
     else:
-        first.save(path)
+        first, *rest = map(Image.fromarray, pixels)
+        animation: dict[str, Any] = {
+            "save_all": True,
+            "append_images": rest,
+            "duration": _frame_time(suffix, fps),
+            "loop": 0,
+        }
+        first.save(staged, suffix[1:], **(animation if rest else {}))
+    with staged.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def publish(staged: Path, target: Path, overwrite: bool) -> None:
+    """Give a staged file its name. Another program may have taken that while the model ran."""
+    if not overwrite and os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, "a file of that name has appeared; add --overwrite to replace it")
+    staged.replace(target)
+
+
+def _frame_time(suffix: str, fps: float) -> float:
+    """In milliseconds. A GIF counts in tens, and players slow anything under 20 down to 100."""
+    return max(20, round(1000 / fps, -1)) if suffix == ".gif" else 1000 / fps
 
 
 def _write_mp4(pixels: np.ndarray, path: Path, fps: float) -> None:
-    # The format that every player knows cannot store odd sides.
-    pixel_format = "yuv444p" if pixels.shape[1] % 2 or pixels.shape[2] % 2 else "yuv420p"
-    imageio.mimwrite(path, list(pixels), fps=fps, quality=8, macro_block_size=1, pixelformat=pixel_format)
-    # The writer does not report an ffmpeg that failed at the end, as it does on a full disk.
+    count, height, width, _ = pixels.shape
+    name = str(path.absolute())  # so that ffmpeg never reads it as an option or a protocol
+    writer = imageio_ffmpeg.write_frames(
+        name,
+        (width, height),
+        quality=8,
+        macro_block_size=1,
+        # The format that every player knows cannot store odd sides.
+        pix_fmt_out="yuv444p" if height % 2 or width % 2 else "yuv420p",
+        input_params=["-r", str(fps)],  # The `fps` argument is rounded to two decimals.
+        output_params=["-f", "mp4"],
+    )
+    # The writer may not report an ffmpeg that failed, as on a full disk, so the frames are counted instead.
+    with contextlib.suppress(OSError), contextlib.closing(writer):
+        writer.send(None)
+        for frame in pixels:
+            writer.send(frame.tobytes())
     try:
-        written, _ = imageio_ffmpeg.count_frames_and_secs(str(path))
+        written, _ = imageio_ffmpeg.count_frames_and_secs(name)
     except RuntimeError:
         written = 0
-    if written != len(pixels):
-        raise OSError(f"ffmpeg wrote {written} of {len(pixels)} frames; check the free disk space")
+    if written != count:
+        raise OSError(f"ffmpeg wrote {written} of {count} frames; check the free disk space")

@@ -23,11 +23,7 @@ _WAN_VAE = "AutoencoderKLWan"  # It loses visible quality in half precision.
 
 
 class Source:
-    """A pipeline that is known to take the flags and the jobs. The weights of a `--model` are not loaded yet.
-
-    source = Source(flags, jobs)
-    frames = running.run(source.load(), source.call_arguments(jobs[0]), jobs[0].seed)
-    """
+    """A pipeline that is known to take the flags and the jobs. The weights of a `--model` are not loaded yet."""
 
     def __init__(self, flags: PipelineFlags, jobs: Sequence[Job], ulysses_degree: int = 1) -> None:
         self._flags = flags
@@ -85,16 +81,28 @@ class Source:
         return pipeline
 
     def _check_jobs(self, jobs: Sequence[Job]) -> None:
+        is_flux = self._classes.get("transformer") == "FluxTransformer2DModel"
+        is_unguided = is_flux and not self._config_of("transformer").get("guidance_embeds")  # as in schnell
         problems = Problems()
         for job in jobs:
             with problems.at(job.file, job.line):
                 self._caller.check(job)
+                if is_unguided and (job.guidance or 0) > 1:
+                    raise ArgumentError(f"guidance {job.guidance:g}: this FLUX model has no guidance; leave it out")
         problems.raise_any()
         for warning in filter(None, dict.fromkeys(map(self._caller.warning, jobs))):
             say(f"Warning: {warning}")
 
     def _component_class(self, name: str) -> Any:
         return getattr(diffusers, self._classes.get(name, ""), None)
+
+    def _config_of(self, name: str) -> Any:
+        if self._model is None:
+            return getattr(self._built, name).config
+        try:
+            return self._component_class(name).load_config(self._model, subfolder=name)
+        except (OSError, ValueError, AttributeError) as error:
+            raise _load_failure(self._model, error) from None
 
     def _vae_tiles(self) -> bool:
         vae = self._component_class("vae") if self._built is None else getattr(self._built, "vae", None)
@@ -119,9 +127,8 @@ class Source:
         if degree == 1:
             return
         for component, class_name in self._classes.items():
-            if class_name in FAMILIES and self._model is not None:
-                config = self._component_class(component).load_config(self._model, subfolder=component)
-                heads = config.get("num_attention_heads", 0)
+            if class_name in FAMILIES:
+                heads = self._config_of(component).get("num_attention_heads", 0)
                 ulysses.check_splittable(class_name, FAMILIES[class_name], heads, degree)
         ulysses.check_processes(degree)
 

@@ -41,6 +41,9 @@ def read_lines(path: Path) -> list[tuple[int, Callable[[], Pairs]]]:
         raise ArgumentError(f"--prompts {path} is empty; {_FORMS}")
     named_json = path.suffix.lower() in _JSON_SUFFIXES
     is_json = any(_JSON_START.match(line) or (named_json and line[0] in '{["') for line in lines.values())
+    first_number, first = next(iter(lines.items()))
+    if is_json and first.startswith("["):
+        raise ArgumentError(f"{path}:{first_number}: a JSON array is not JSON Lines; {_FORMS}")
     return [(number, functools.partial(_parse, line, is_json)) for number, line in lines.items()]
 
 
@@ -69,6 +72,8 @@ class _Object(Pairs):
 
 
 def _parse(line: str, is_json: bool) -> Pairs:
+    if line.startswith("```"):
+        raise ArgumentError("this is a Markdown fence; remove the line")
     if not is_json:
         return [("prompt", line)]
     try:

@@ -1,6 +1,7 @@
 """Calls a pipeline, and turns its failures into messages."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -8,8 +9,25 @@ from unittest import mock
 import numpy as np
 import torch
 
+from mindsd_kit.cli.jobs import Job
+from mindsd_kit.cli.pipelines import Source
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.patching.api import Handle
 from mindsd_kit.patching.families import family_of
+
+
+def generate(source: Source, pipeline: Any, handle: Handle, job: Job) -> tuple[np.ndarray, dict[str, Any]]:
+    """The frames of a job on a patched pipeline, and the facts about them for JSON."""
+    arguments, started = source.call_arguments(job), time.perf_counter()
+    frames = run(pipeline, arguments, job.seed)
+    return frames, {
+        **dict(zip(("frames", "height", "width"), frames.shape, strict=False)),
+        "seed": job.seed,
+        "device": str(source.device),
+        "dtype": str(source.dtype).removeprefix("torch."),
+        "seconds": time.perf_counter() - started,
+        "report": handle.report().to_dict(),
+    }
 
 
 def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:

@@ -22,9 +22,9 @@ def world_size() -> int:
 
 
 def check_processes(degree: int) -> None:
-    if world_size() != degree:
+    if world_size() % degree:
         raise ConfigError(
-            f"ulysses: {degree} needs exactly {degree} processes, and there are {world_size()}; "
+            f"ulysses: {degree} needs {degree} processes or a multiple, and there are {world_size()}; "
             f"set it to that, or start with `torchrun --nproc-per-node {degree}`"
         )
 
@@ -46,7 +46,8 @@ def check(model: Any, family: Family, degree: int, is_ours: bool) -> None:
     check_processes(degree)
 
 
-def enable(model: Any, degree: int) -> None:
+def start_processes() -> str:
+    """Join the other processes, unless that is done. Returns the type of device that they exchange tensors on."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     device_type = (
         accelerator.type
@@ -56,7 +57,13 @@ def enable(model: Any, degree: int) -> None:
     if not dist.is_initialized():
         backends = dict.fromkeys(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in ("cpu", device_type))
         dist.init_process_group(",".join(backends))  # gloo, and NCCL or HCCL beside it
-    mesh = dist.device_mesh.init_device_mesh(device_type, (1, degree), mesh_dim_names=("ring", "ulysses"))
+    return device_type
+
+
+def enable(model: Any, degree: int) -> None:
+    """Each run of `degree` neighbouring ranks is one group, with inputs of its own."""
+    device_type, shape = start_processes(), (world_size() // degree, 1, degree)
+    mesh = dist.device_mesh.init_device_mesh(device_type, shape, mesh_dim_names=("groups", "ring", "ulysses"))
     # diffusers divides by the number of accelerators, which on a CPU is 0.
     at_least_one = mock.patch.object(torch.accelerator, "device_count", return_value=1)
     try:
@@ -108,7 +115,7 @@ def arrival_order(text: int, pictures: int, degree: int, device: torch.device) -
 
 
 def gather(value: object, context: Any) -> list[Any]:
-    """`value` from every rank."""
+    """`value` from every rank of the group."""
     group = context._flattened_mesh.get_group()
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)

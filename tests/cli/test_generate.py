@@ -141,14 +141,23 @@ def test_an_existing_file_survives_unless_replaced_whole(mindsd, monkeypatch):
     assert "--overwrite" in mindsd(*SMALL_DEMO, "--output", "clip.mp4").err
 
     def fill_the_disk(path, *_, **__):
-        path.write_text("half a video")
+        Path(path).write_text("half a video")
+        yield
+        raise BrokenPipeError
 
     with monkeypatch.context() as patcher:
-        patcher.setattr(media.imageio, "mimwrite", fill_the_disk)
+        patcher.setattr(media.imageio_ffmpeg, "write_frames", fill_the_disk)
         assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 2
     assert (os.listdir(), Path("clip.mp4").read_text()) == (["clip.mp4"], "precious")
     assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 0
     assert frame_count("clip.mp4") == 5
+
+
+def test_a_file_that_appears_during_the_run_is_kept(mindsd, monkeypatch):
+    stage = media.stage
+    monkeypatch.setattr(media, "stage", lambda *given: (stage(*given), Path("clip.gif").write_text("another run's")))
+    result = mindsd(*SMALL_DEMO, "--output", "clip.gif")
+    assert (result.code, os.listdir(), Path("clip.gif").read_text()) == (2, ["clip.gif"], "another run's")
 
 
 def test_odd_sizes_are_not_resized(tmp_path):

@@ -1,0 +1,308 @@
+import errno
+import json
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mindsd_kit.cli import fingerprints, media, results, running
+from mindsd_kit.cli.batch_folder import BatchFolder
+from mindsd_kit.cli.flags import PipelineFlags
+from mindsd_kit.cli.jobs import Job
+from mindsd_kit.cli.pipelines import Source
+from tests.support import pipelines
+
+SMALL = ("--steps", 1, "--frames", 1, "--height", 16, "--width", 16, "--device", "cpu")
+BATCH = ("generate", "--prompts", "jobs.jsonl", "--output", "out/", *SMALL)
+FAILING = ("--pipeline", "tests.support.failing_demo:build")
+COLOURS = ["red", "green", "blue"]
+
+
+class Killed(BaseException):
+    """Passes every handler of errors."""
+
+
+@pytest.fixture
+def made(mindsd, monkeypatch):
+    """The prompts that have been generated, from a file with one row for each colour."""
+    prompts, run = [], running.run
+    monkeypatch.setattr(running, "run", lambda *given: (prompts.append(given[1]["prompt"]), run(*given))[1])
+    write_rows(*COLOURS)
+    return prompts
+
+
+def write_rows(*rows):
+    rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
+    Path("jobs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def records(name="results"):
+    return [json.loads(line) for line in Path(f"out/{name}.jsonl").read_text().splitlines()]
+
+
+def contents():
+    return {file.name: file.read_bytes() for file in Path("out").iterdir() if file.suffix in media.SUFFIXES}
+
+
+def assert_complete(prompts):
+    assert [(record["row"], record["status"], record["prompt"]) for record in records()] == [
+        (number, "done", prompt) for number, prompt in enumerate(prompts, 1)
+    ]
+    assert sorted(os.listdir("out")) == sorted([*(record["output"] for record in records()), "results.jsonl"])
+
+
+def test_rows_equal_single_runs_and_the_model_loads_once(mindsd, made, monkeypatch):
+    loads, load = [], Source.load
+    monkeypatch.setattr(Source, "load", lambda self: (loads.append(self), load(self))[1])
+    write_rows("red", {"prompt": "blue", "seed": 5, "size": "32x24", "frames": 3})
+    result = mindsd(*BATCH, "--resume", "--json", "--config", "rainfusion")
+    summary = {"output": "out", "results": "out/results.jsonl", "rows": 2, "generated": 2, "skipped": 0, "failed": 0}
+    assert (result.code, json.loads(result.out), len(loads)) == (0, summary, 1)
+    assert "[####################] 2/2, 0:00:00 left" in result.err
+    assert_complete(["red", "blue"])
+
+    alone = ("--prompt", "blue", "--seed", 5, "--width", 32, "--height", 24, "--frames", 3, "--config", "rainfusion")
+    single, record = json.loads(mindsd("generate", *SMALL, *alone, "--json").out), records()[1]
+    assert Path(single["output"]).read_bytes() == Path("out", record["output"]).read_bytes()
+    assert (record["version"], record["report"]) == (1, single["report"])
+
+    assert json.loads(mindsd(*BATCH, "--resume", "--json", "--config", "rainfusion").out)["skipped"] == 2
+    assert len(loads) == 2  # the batch and the single run
+
+
+def test_a_terminal_gets_a_live_bar_and_text_stays_text(mindsd, made, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = mindsd(*BATCH, "--output", "[red]:cat:")
+    assert "so far" in result.err
+    assert result.err.count("[red]:cat:/") == 3
+
+
+def test_failing_rows_are_recorded_and_tried_again(mindsd, made):
+    Path("fault.json").write_text('{"pass": 1}')
+    write_rows("red", {"prompt": "green", "height": 15}, "blue")
+    result = mindsd(*BATCH, *FAILING)
+    assert result.code == 1
+    assert "jobs.jsonl:1: out of memory" in result.out
+    assert [record["status"] for record in records()] == ["failed", "failed", "done"]
+    assert "height=15" in records()[1]["error"]
+
+    Path("fault.json").unlink()
+    write_rows(*COLOURS)
+    assert mindsd(*BATCH, *FAILING, "--resume").code == 0
+    assert made[3:] == ["green", "red"]
+    assert_complete(COLOURS)
+
+
+def test_images_are_found_beside_the_file_and_their_content_counts(mindsd, made):
+    pipelines.complete_wan(image_to_video=True).save_pretrained("wan")
+    Path("in").mkdir()
+    write_rows({"prompt": "a cat", "image": "cat.png"}, {"prompt": "a dog", "image": "dog.png"})
+    command = (*BATCH, "--model", "wan", "--resume", "--prompts", Path("jobs.jsonl").rename("in/jobs.jsonl"))
+    Image.new("RGB", (16, 16), "red").save("in/dog.png")
+    assert mindsd(*command).code == 1
+    assert "in/cat.png cannot be read" in records()[0]["error"]
+    Image.new("RGB", (16, 16), "red").save("in/cat.png")
+    assert mindsd(*command).code == 0
+    Image.new("RGB", (16, 16), "blue").save("in/dog.png")
+    assert mindsd(*command).code == 0
+    assert made == ["a dog", "a cat", "a dog"]
+
+
+def test_edited_rows_are_made_again_and_moved_ones_are_not(mindsd, made):
+    mindsd(*BATCH)
+    before = contents()
+    write_rows("red", "white", "red", "blue")
+    result = mindsd(*BATCH, "--resume")
+    assert made[3:] == ["white", "red"]
+    assert "made again: line 2." in result.err
+    assert [record["prompt"] for record in records()] == ["red", "white", "red", "blue"]
+    assert [record["prompt"] for record in records("superseded")] == ["green"]
+    assert before.items() < contents().items()
+
+    write_rows("blue", "green", "red")
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert len(made) == 5
+    assert {record["output"] for record in records()} == set(before)
+
+    for changed in (("--seed", 1), ("--config", "fast"), ("--flow-shift", 2)):
+        made.clear()
+        mindsd(*BATCH, "--resume", *changed)
+        assert len(made) == 3
+
+
+def test_no_file_is_overwritten_without_the_flag(mindsd, made):
+    mindsd(*BATCH)
+    before = contents()
+    refused = mindsd(*BATCH)
+    assert (refused.code, len(made)) == (2, 3)
+    assert "--resume" in refused.err
+
+    retouched, deleted, _ = (Path("out", record["output"]) for record in records())
+    retouched.write_text("retouched")
+    deleted.unlink()
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert (made[3:], retouched.read_text()) == (["red", "green"], "retouched")
+    Path("out", records()[0]["output"]).unlink()
+
+    assert mindsd(*BATCH, "--overwrite").code == 0
+    assert (made[5:], contents()) == (COLOURS, before)
+
+
+@pytest.mark.parametrize(
+    ("owner", "function", "again"),
+    [(media, "stage", ["green", "blue"]), (results, "append", ["green", "blue"]), (media, "publish", ["blue"])],
+)
+def test_a_crash_between_the_steps_of_saving_a_row(mindsd, made, monkeypatch, owner, function, again):
+    real = getattr(owner, function)
+
+    def die_in_the_second_row(*given):
+        if len(made) < 2:
+            return real(*given)
+        if function == "stage":
+            given[1].write_text("half a picture")
+        if function == "append":
+            with given[0].open("ab") as file:
+                file.write('{"version": 1, "prompt": "猫'.encode()[:-1])
+        raise Killed
+
+    with monkeypatch.context() as patcher:
+        patcher.setattr(owner, function, die_in_the_second_row)
+        with pytest.raises(Killed):
+            mindsd(*BATCH)
+    assert len(contents()) == 1
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert made[2:] == again
+    assert_complete(COLOURS)
+
+
+def test_a_full_disk(mindsd, made, monkeypatch):
+    def no_room_for_the_second(frames, staged, *rest, stage=media.stage):
+        stage(frames, staged, *rest)
+        if len(made) == 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(media, "stage", no_room_for_the_second)
+    assert mindsd(*BATCH).code == 1
+    assert "No space left" in records()[1]["error"]
+    assert len(os.listdir("out")) == 3
+
+    # Now the system itself refuses the write, in the middle of a record.
+    kept = sum(len(line) for line in Path("out/results.jsonl").read_bytes().splitlines(True) if b'"done"' in line)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (kept + 100, limits[1]))
+    try:
+        result = mindsd(*BATCH, "--resume")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.code == 2
+    assert "make room" in result.err
+    assert ([record["prompt"] for record in records()], len(os.listdir("out"))) == (["red", "blue"], 3)
+
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert made[3:] == ["green", "green"]
+    assert_complete(COLOURS)
+
+
+def test_a_second_run_is_kept_out(mindsd, made):
+    with BatchFolder(Path("out"), resume=True, overwrite=False).held():
+        result = mindsd(*BATCH, "--resume")
+    assert (result.code, made) == (2, [])
+    assert "in use" in result.err
+
+
+def test_version_1_stays_readable(mindsd, made):
+    job = Job(prompt="red", steps=1, frames=1, height=16, width=16)
+    assert fingerprints.of_jobs([job], PipelineFlags(), "Balanced", []) == ["9004f04d64d8779bc9a7ce8d9bfa0615"]
+    Path("out").mkdir()
+    Path("out/0001.png").write_text("old")
+    Path("out/results.jsonl").write_text(
+        '{"version": 1, "row": 1, "line": 1, "status": "done", "output": "0001.png", "bytes": 3, '
+        '"fingerprint": "9004f04d64d8779bc9a7ce8d9bfa0615"}\r\n'
+    )
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert made == ["green", "blue"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [('{"version": 2}', "upgrade"), ("my notes", "not a record"), ('{"version": 1}', "not a record")],
+)
+def test_a_results_file_that_is_not_ours_is_left_alone(mindsd, made, line, message):
+    Path("out").mkdir()
+    Path("out/results.jsonl").write_text(f"\n{line}\n")
+    result = mindsd(*BATCH, "--resume")
+    assert (result.code, Path("out/results.jsonl").read_text()) == (2, f"\n{line}\n")
+    assert "results.jsonl:2: " in result.err
+    assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("last_row", "arguments", "message"),
+    [
+        ("red", ("generate", "--resume"), "add --prompts"),
+        ("red", ("generate", "--prompts", "jobs.jsonl"), "add --output"),
+        ("red", (*BATCH, "--output", "clip.mp4"), "name a folder"),
+        ("red", (*BATCH, "--output", "jobs.jsonl"), "name a folder"),
+        ("a zebra", BATCH, "jobs.jsonl:2: prompt 'a zebra'"),
+        ({"prompt": "red", "guidance": 2}, BATCH, "jobs.jsonl:2: guidance"),
+    ],
+)
+def test_refused_before_the_model_loads(mindsd, monkeypatch, last_row, arguments, message):
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    write_rows("red", last_row)
+    result = mindsd(*arguments)
+    assert (result.code, os.listdir()) == (2, ["jobs.jsonl"])
+    assert message in result.err
+
+
+def launch(root, *arguments, processes=1):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--master-port={port}"] if processes > 1 else []
+    environment = {**os.environ, "PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [sys.executable, *launcher, "-m", "mindsd_kit", *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.slow
+def test_kill_9(mindsd, made, pytestconfig):
+    Path("fault.json").write_text('{"pass": 3, "kill": true}')
+    assert launch(pytestconfig.rootpath, *BATCH, *FAILING, "--frames", 3).returncode == -signal.SIGKILL
+    Path("fault.json").unlink()
+    assert mindsd(*BATCH, *FAILING, "--frames", 3, "--resume").code == 0
+    assert made == ["blue"]
+    assert_complete(COLOURS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("processes", "degree"), [(2, 1), (4, 2)])
+def test_torchrun_shares_rows_and_outlives_a_failure_on_one_rank(mindsd, made, pytestconfig, processes, degree):
+    prompts = [*COLOURS, "white", "yellow"]
+    write_rows(*prompts)
+    Path("fault.json").write_text(json.dumps({"pass": 1, "rank": processes - 1}))
+    result = launch(pytestconfig.rootpath, *BATCH, *FAILING, "--json", "--ulysses", degree, processes=processes)
+    assert result.returncode == 1
+    assert json.loads(result.stdout or "{}").get("generated") == 4, result.stderr[-6000:]
+    assert [record["status"] for record in records()] == ["done", "failed", "done", "done", "done"]
+    assert "out of memory" in records()[1]["error"]
+    assert f"rank {degree} [####################] 2/2" in result.stderr
+    assert ("covers 2 ranks" in records()[3]["report"]["notes"]) == (degree == 2)
+
+    Path("fault.json").unlink()
+    assert mindsd(*BATCH, *FAILING, "--resume").code == 0
+    assert made == ["green"]
+    assert_complete(prompts)
+    mindsd(*BATCH, *FAILING, "--output", "alone")
+    for name in contents():
+        shared, alone = (np.asarray(Image.open(Path(folder, name)), dtype=int) for folder in ("out", "alone"))
+        assert np.abs(shared - alone).max() <= 1  # rounding to 8 bits

@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import pytest
+
+from mindsd_kit import MindsdError
+from mindsd_kit.cli import prompts_file
+from mindsd_kit.cli.flags import PipelineFlags
+from mindsd_kit.cli.jobs import read_jobs
+
+PROMPTS = ["{red|blue} cat, [bold]", "一只猫 🐈", "قطة\u2028في سطر", '"Hello", it said', "# 1"]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="jobs.jsonl", **flags):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_jobs(PipelineFlags(model="any", **flags), tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_one_prompt_a_line(read, encoding, newline):
+    text = newline.join(["", *PROMPTS[:2], " \t", *PROMPTS[2:]])
+    jobs = read(text.encode(encoding), "prompts.TXT")
+    assert [(job.line, job.prompt) for job in jobs] == list(zip([2, 3, 5, 6, 7], PROMPTS, strict=True))
+
+
+@pytest.mark.parametrize("name", ["jobs.jsonl", "jobs.txt"])
+def test_rows_override_the_flags(read, tmp_path, name):
+    first, second, third = read(
+        '\ufeff{"Prompt": "a", "seed": "7", "size": "832×480", "image": "in/a.png", "num_frames": 5.0}\r\n\r\n'
+        '\ufeff{"prompt": "b", "seed": null, "image": "", "Negative-Prompt": ""}\r\n"c"',
+        name,
+        seed=3,
+        width=64,
+        negative_prompt="blur",
+    )
+    assert (first.seed, first.width, first.height, first.frames, first.image) == (7, 832, 480, 5, tmp_path / "in/a.png")
+    assert (second.line, second.seed, second.width, second.image, second.negative_prompt) == (3, 3, 64, None, "")
+    assert (third.prompt, third.negative_prompt) == ("c", "blur")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('{"prompt": "a",}', "not valid JSON at column"),
+        ("a plain prompt", "not valid JSON"),
+        ('[{"prompt": "a"}]', "not a JSON object"),
+        ('{"promt": "a"}', "did you mean 'prompt'"),
+        ('{"prompt": "a", "line": 1}', "unknown key"),
+        ('{"prompt": " ", "seed": 1}', "no prompt"),
+        ('{"prompt": ["a", "b"]}', "prompt: ['a', 'b']"),
+        ('{"prompt": "\\ud83d"}', "prompt: "),
+        ('{"prompt": "a", "seed": true}', "seed: True"),
+        ('{"prompt": "a", "seed": -1}', "seed: -1"),
+        ('{"prompt": "a", "seed": 1.5}', "seed: 1.5"),
+        ('{"prompt": "a", "guidance": NaN}', "guidance: nan"),
+        ('{"prompt": "a", "seed": 1, "Seed": 2}', "seed: set twice"),
+        ('{"prompt": "a", "size": "64x64", "width": 32}', "width: set twice"),
+        ('{"prompt": "a", "size": [480, 832]}', "832x480"),
+        pytest.param('{"prompt": "' + "a" * 20_001 + '"}', "20000", id="long"),
+        pytest.param('{"prompt": ' + "[" * 100_000, "deeply nested", id="nested"),
+        pytest.param('{"seed": ' + "9" * 100_000 + "}", "huge number", id="huge"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(read, row, message):
+    with pytest.raises(MindsdError, match=r"jobs\.jsonl:3: ") as raised:
+        read(f'{{"prompt": "fine"}}\n\n{row}\n')
+    assert message in str(raised.value)
+    assert len(str(raised.value)) < 500
+
+
+def test_several_mistakes_are_shown_at_once(read):
+    with pytest.raises(MindsdError) as raised:
+        read('{"seed": 1}\n' * 500)
+    assert str(raised.value).count("no prompt") == 10
+    assert str(raised.value).endswith("and more, from line 11 on")
+
+
+def test_bad_files(read, monkeypatch):
+    monkeypatch.setattr(prompts_file, "MAX_BYTES", 10**6)
+    for content, name, message in [
+        (" \r\n", "a.txt", "is empty"),
+        ("cat\ncafé".encode("cp1252"), "a.txt", "a.txt:2: not UTF-8"),
+        ("cat".encode("utf-16-le"), "a.txt", "a.txt:1: not UTF-8"),
+        ("prompt,seed\ncat,1", "a.CSV", "are not read"),
+        ('[\n  {\n    "prompt": "a"\n  }\n]', "a.txt", "a.txt:1: a JSON array"),
+        ("```\na cat\n```", "a.txt", "a.txt:1: this is a Markdown fence"),
+        ("a\n" * 100_001, "a.txt", "limit of 100,000 rows"),
+        ("a" * 1_000_001, "a.txt", "limit of 1 MB"),
+    ]:
+        with pytest.raises(MindsdError, match=message):
+            read(content, name)
+    with pytest.raises(MindsdError, match="cannot be read"):
+        read_jobs(PipelineFlags(), Path("missing.txt"))
+
+
+def test_the_prompt_flag_is_used_or_refused(read):
+    assert read('{"seed": 1}', prompt="a cat")[0].prompt == "a cat"
+    with pytest.raises(MindsdError, match="--prompt is not used"):
+        read("a dog", prompt="a cat")
