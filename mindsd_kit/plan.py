@@ -27,6 +27,9 @@ class BlockPlan:
     # If not 0, each group of this many keys in a skipped block acts as one key: its mean key and mean value,
     # with log(count) added to the logit. Back ends compute the means.
     summary_size: int = 0
+    # Under an error limit: the estimated relative error, `[B, N]`, and the query rows computed exactly to find it.
+    error: torch.Tensor | None = None
+    exact_rows: int = 0
 
     def check_fits(self, q: torch.Tensor, k: torch.Tensor) -> None:
         """Raise unless the plan has the shapes, types and device that `q` and `k` call for."""
@@ -76,5 +79,5 @@ class BlockPlan:
         keys = self.keys_per(k_block, k)
         summaries = (keys + self.summary_size - 1) // self.summary_size if self.summary_size else 0 * keys
         attending = (self.block_mask.expand(batch, heads, -1, -1).sum(dim=1) * queries[:, None]).sum(dim=1)
-        computed = attending * keys + (heads * q_len - attending) * summaries
+        computed = attending * keys + (heads * q_len - attending) * summaries + heads * self.exact_rows * keys
         return torch.stack([computed.sum(), keys.sum() * heads * q_len])

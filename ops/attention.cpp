@@ -1,4 +1,4 @@
-// Checks a call, picks the kernel, and shares the work among threads.
+// Checks an attention call, and shares the work among threads.
 #include <memory>
 
 #include "kernel.h"
@@ -7,24 +7,8 @@
 namespace mindsd {
 namespace {
 
-constexpr int64_t kMaxExtent = int64_t{1} << 31;  // keeps every product of two extents within 64 bits
-constexpr int64_t kPackKeys = 256;                // keys per packing task
-constexpr int64_t kTasksPerThread = 32;           // enough that threads finish a round of heads together
-
-const Kernel* find_kernel(int64_t index) {
-  const Kernel* usable[3];
-  int64_t count = 0;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl"))
-    usable[count++] = &kAvx512Kernel;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &kAvx2Kernel;
-#endif
-  usable[count++] = &kBaselineKernel;
-  return index >= 0 && index < count ? usable[index] : nullptr;
-}
-
-bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+constexpr int64_t kPackKeys = 256;       // keys per packing task
+constexpr int64_t kTasksPerThread = 32;  // enough that threads finish a round of heads together
 
 bool entries_within(const mindsd_tensor& tensor, int64_t batch, int64_t heads, int64_t length, int64_t high) {
   if (!tensor.data) return true;
@@ -92,13 +76,6 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
 
 }  // namespace
 }  // namespace mindsd
-
-int64_t mindsd_abi_version(void) { return MINDSD_ABI_VERSION; }
-
-const char* mindsd_instruction_set(int64_t index) {
-  const mindsd::Kernel* kernel = mindsd::find_kernel(index);
-  return kernel ? kernel->name : nullptr;
-}
 
 int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set) {
   const mindsd::Kernel* kernel = mindsd::find_kernel(instruction_set);

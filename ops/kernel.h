@@ -14,6 +14,10 @@ namespace mindsd {
 constexpr int64_t kTaskQueries = 128;  // queries that share one pass over the kept keys
 constexpr int64_t kChunkKeys = 128;    // keys per softmax update
 constexpr int64_t kMaxTileQueries = 64;
+constexpr int64_t kAxisSamples = 128;             // tokens from which a principal axis is estimated
+constexpr int64_t kMaxExtent = int64_t{1} << 31;  // keeps every product of two extents within 64 bits
+
+inline bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -40,6 +44,10 @@ struct alignas(64) Scratch {
   float sums[kTaskQueries];
 };
 
+struct alignas(64) AxisScratch {
+  float sample[kAxisSamples * MINDSD_MAX_HEAD_SIZE];
+};
+
 struct Range {
   int64_t begin, end;
 };
@@ -50,9 +58,15 @@ struct Kernel {
   void (*pack)(const mindsd_attention&, const PackedHead&, Range keys);
   // `queries` lies within one query block and holds at most kTaskQueries.
   void (*attend)(const mindsd_attention&, const PackedHead&, int64_t head, Range queries, Scratch&);
+  // Where each of `count` tokens lies along their principal axis. `metric` has rows of packed_stride(size).
+  void (*project)(const mindsd_grouping&, int64_t head, const float* metric, const int64_t* tokens, int64_t count,
+                  float* places, AxisScratch&);
 };
 
 extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
+
+// The index-th kernel that this processor runs, fastest first; null past the last.
+const Kernel* find_kernel(int64_t index);
 
 }  // namespace mindsd
 

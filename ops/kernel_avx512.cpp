@@ -9,6 +9,6 @@ constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 }  // namespace
 MINDSD_END_TARGET
 
-const Kernel kAvx512Kernel = {"avx512", pack, attend};
+const Kernel kAvx512Kernel = {"avx512", pack, attend, project};
 }  // namespace mindsd
 #endif

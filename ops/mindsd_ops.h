@@ -5,7 +5,7 @@
 
 #define MINDSD_API extern "C" __attribute__((visibility("default")))
 
-enum { MINDSD_ABI_VERSION = 1, MINDSD_MAX_HEAD_SIZE = 256 };
+enum { MINDSD_ABI_VERSION = 2, MINDSD_MAX_HEAD_SIZE = 256 };
 enum { MINDSD_FLOAT32, MINDSD_FLOAT16, MINDSD_BFLOAT16 };
 enum { MINDSD_OK, MINDSD_BAD_ARGUMENT, MINDSD_OUT_OF_MEMORY };
 
@@ -35,9 +35,23 @@ struct mindsd_attention {
   mindsd_tensor kv_lens;           // optional int64 [batch]; ordered keys past it are padding
 };
 
+// Sorts each head's first `count` tokens into groups of similar ones, by halving them along their principal axis.
+struct mindsd_grouping {
+  int64_t heads, tokens, size;
+  int64_t count, group;
+  int64_t dtype;
+  int64_t threads;
+  mindsd_thread_pool thread_pool;  // optional
+  mindsd_tensor x;                 // [1, heads, tokens, size]
+  mindsd_tensor metric;            // float32 [1, heads, size, size], symmetric: a difference d has length² dᵀ·M·d
+  int64_t* order;                  // contiguous [heads, tokens], rearranged in place
+};
+
 MINDSD_API int64_t mindsd_abi_version(void);
 
 // The name of the index-th instruction set that this processor runs, fastest first; null past the last.
 MINDSD_API const char* mindsd_instruction_set(int64_t index);
 
 MINDSD_API int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set);
+
+MINDSD_API int64_t mindsd_group_tokens(const mindsd_grouping* call, int64_t instruction_set);

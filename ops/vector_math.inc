@@ -1,4 +1,4 @@
-// Vector arithmetic for kernel.inc. The includer defines kLanes, and the register tile: kTileRows x kTileVectors.
+// Vector arithmetic.
 
 typedef float Vec __attribute__((vector_size(kLanes * 4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
@@ -11,6 +11,31 @@ struct __attribute__((may_alias)) Row {
 };
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+template <int kWidth = kLanes, class V>
+inline float sum_lanes(V whole) {
+  if constexpr (kWidth == 4) {
+    return (whole[0] + whole[2]) + (whole[1] + whole[3]);
+  } else {
+    typedef float Half __attribute__((vector_size(kWidth * 2)));
+    Half halves[2];
+    __builtin_memcpy(halves, &whole, sizeof whole);
+    return sum_lanes<kWidth / 2>(halves[0] + halves[1]);
+  }
+}
+
+// Reading tokens through an order jumps about in memory, which the processor cannot foresee.
+constexpr int64_t kRowsAhead = 4;
+
+template <class T>
+inline void prefetch_row(const T* row, int64_t step, int64_t size) {
+  for (int64_t d = 0; step == 1 && d < size; d += 64 / sizeof(T)) __builtin_prefetch(row + d);
+}
+
+template <class T>
+inline void load_row(const T* __restrict row, int64_t step, int64_t size, float* __restrict target) {
+  for (int64_t d = 0; d < size; ++d) target[d] = row[d * step].load();
+}
 
 // 2^x for x <= 0, within 2e-7 relative. NaN stays NaN. Tiny results become 0, since subnormals are slow.
 inline Vec exp2_nonpositive(Vec x) {

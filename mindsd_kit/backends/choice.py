@@ -21,6 +21,13 @@ class Backend(Protocol):
         """The shortest sequence on which planning and a sparse call beat dense attention."""
 
     @property
+    def MIN_CONTENT_TOKENS(self) -> int:
+        """The shortest sequence on which ordering tokens by content pays for itself."""
+
+    def fine_blocks(self, tokens: int) -> tuple[int, int]:
+        """The smallest blocks that it runs at full speed, and that are cheap to plan at this length."""
+
+    @property
     def KERNEL(self) -> str | None:
         """The name of its kernel, if that must pass a first-use check."""
 

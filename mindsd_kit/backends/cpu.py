@@ -7,8 +7,13 @@ from mindsd_kit.plan import BlockPlan
 
 KERNEL = None
 MIN_TOKENS = 1024
+MIN_CONTENT_TOKENS = 0
 _MIN_DENSE_TOKENS = 512
 _FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA
+
+
+def fine_blocks(tokens: int) -> tuple[int, int]:
+    return (64, 32) if tokens < 16_384 else (64, 64) if tokens < 65_536 else (128, 64)
 
 
 def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:

@@ -10,7 +10,7 @@ import torch
 
 from mindsd_kit.errors import BackendError, brief, suggest
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_HEAD_SIZE = 256
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INSTRUCTION_SET_VARIABLE = "MINDSD_CPU_ISA"
@@ -35,6 +35,19 @@ class AttentionCall(ctypes.Structure):
     )
 
 
+class GroupingCall(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in ("heads", "tokens", "size", "count", "group", "dtype", "threads")),
+        ("thread_pool", ctypes.c_void_p),
+        ("x", TensorView),
+        ("metric", TensorView),
+        ("order", ctypes.c_void_p),
+    )
+
+
+_ENTRY_POINTS = {AttentionCall: "mindsd_block_sparse_attention", GroupingCall: "mindsd_group_tokens"}
+
+
 def view(tensor: torch.Tensor | None) -> TensorView:
     """Point at a tensor, which the caller keeps alive. Axes of length 1 broadcast."""
     if tensor is None:
@@ -57,7 +70,8 @@ def _load() -> ctypes.CDLL | str:
         return f"the native library is from another version; {_REBUILD}"
     library.mindsd_instruction_set.argtypes = (ctypes.c_int64,)
     library.mindsd_instruction_set.restype = ctypes.c_char_p
-    library.mindsd_block_sparse_attention.argtypes = (ctypes.POINTER(AttentionCall), ctypes.c_int64)
+    for call, name in _ENTRY_POINTS.items():
+        getattr(library, name).argtypes = (ctypes.POINTER(call), ctypes.c_int64)
     return library
 
 
@@ -99,11 +113,11 @@ def torch_thread_pool() -> int | None:
         return None
 
 
-def run(call: AttentionCall) -> None:
+def run(call: AttentionCall | GroupingCall) -> None:
     """Execute the call on torch's threads. ctypes releases the GIL meanwhile."""
     call.threads, call.thread_pool = torch.get_num_threads(), torch_thread_pool()
-    status = _library().mindsd_block_sparse_attention(call, instruction_sets().index(instruction_set()))
+    status = getattr(_library(), _ENTRY_POINTS[type(call)])(call, instruction_sets().index(instruction_set()))
     if status == _OUT_OF_MEMORY:
-        raise MemoryError(f"the cpu back end could not allocate working memory for {call.kv_len} keys")
+        raise MemoryError("the cpu back end could not allocate its working memory")
     if status:
         raise BackendError("the cpu back end refused the call: a size, a token order or a key length is out of range")

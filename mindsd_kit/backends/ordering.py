@@ -20,7 +20,10 @@ def reorder(x: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
         return x
     if order.shape[:2] == (1, 1):
         return x.index_select(2, order[0, 0])
-    return x.gather(2, order[..., None].expand(x.shape))
+    if x.device.type == "cpu":  # Indexing copies whole rows there, and gather single elements.
+        samples, heads = (torch.arange(length, device=x.device) for length in x.shape[:2])
+        return x[samples[:, None, None], heads[:, None], order]
+    return x.gather(2, order[..., None].expand(*x.shape[:2], order.shape[2], x.shape[3]))
 
 
 def restore_order(x: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
@@ -29,6 +32,15 @@ def restore_order(x: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
 
 def inverse(order: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(order).scatter(2, order, torch.arange(order.shape[2], device=order.device).expand_as(order))
+
+
+def spread_positions(lengths: torch.Tensor, count: int) -> torch.Tensor:
+    """For `[..., 1]` lengths, `[..., count]` positions: one in each equal stretch.
+
+    An even stride would meet the same few columns of a grid, so the golden ratio shifts each within its stretch.
+    """
+    index = torch.arange(count, device=lengths.device)
+    return (index * 65536 + (index * 40503 + 32768) % 65536) * lengths // (65536 * count)
 
 
 def summarise(ordered: torch.Tensor, plan: BlockPlan) -> torch.Tensor:

@@ -9,8 +9,12 @@ from mindsd_kit.backends.ordering import reorder, restore_order, softmax_attenti
 from mindsd_kit.plan import BlockPlan
 
 KERNEL = None
-MIN_TOKENS = 4096
+MIN_TOKENS = MIN_CONTENT_TOKENS = 4096
 _MAX_ROWS = 128
+
+
+def fine_blocks(tokens: int) -> tuple[int, int]:
+    return 128, 64
 
 
 def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:

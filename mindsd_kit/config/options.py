@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from mindsd_kit.config import values
 from mindsd_kit.config.checked import BadKey, Checked, clean_key, clean_keys, unknown_key
@@ -23,6 +23,19 @@ Flag = Annotated[bool, BeforeValidator(values.flag)]
 
 class Options(Checked):
     """A method's own settings. The base class has none."""
+
+
+class AdaptiveOptions(Options):
+    # None leaves the choice to the device, the model or the schedule.
+    order: Annotated[str, BeforeValidator(lambda value: values.choice(value, ["content", "window"]))] | None = None
+    protect_first_frame: Flag | None = None
+    reuse_steps: Annotated[int, BeforeValidator(lambda value: values.count(value, 1))] | None = None
+
+    @model_validator(mode="after")
+    def _has_an_order_to_reuse(self) -> Self:
+        if self.order == "window" and self.reuse_steps is not None:
+            raise BadKey(("reuse_steps",), "the window order never changes, so there is nothing to reuse; remove it")
+        return self
 
 
 class RainFusionOptions(Options):
@@ -50,6 +63,8 @@ class AdaBsaOptions(Options):
 OptionReader = Callable[[Any], Any]
 
 OPTION_READERS: dict[str, OptionReader] = {
+    "auto": AdaptiveOptions.read,
+    "adaptive": AdaptiveOptions.read,
     "rainfusion": RainFusionOptions.read,
     "rainfusion_v1": RainFusionV1Options.read,
     "window": WindowOptions.read,
@@ -87,12 +102,8 @@ def keyword_options(generator: Callable[..., object]) -> OptionReader:
     return read
 
 
-def resolve_method(method: str) -> str:
-    return "rainfusion" if method == "auto" else method
-
-
 def read_options(method: str, options: object) -> Any:
     try:
-        return OPTION_READERS[resolve_method(method)](options)
+        return OPTION_READERS[method](options)
     except BadKey as error:
-        raise BadKey(("options", *error.path), f"{error.problem} (for method {resolve_method(method)})") from None
+        raise BadKey(("options", *error.path), f"{error.problem} (for method {method})") from None

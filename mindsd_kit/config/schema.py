@@ -28,9 +28,10 @@ def _min_tokens(value: object) -> int | str:
     return values.count(value, alternative=", or auto")
 
 
-def _left_off(value: object) -> None:
-    if value is not None:
-        raise ValueError("this version does not support the key; remove it, or write null")
+def _error_limit(value: object) -> float | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("null", "none")):
+        return None
+    return values.share(value, example=0.1)
 
 
 def _model_name(value: object) -> str:
@@ -61,12 +62,12 @@ def _cache(value: object) -> "Cache | None":
     return value if value is None or isinstance(value, Cache) else Cache.read(value)
 
 
-Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, ["auto", *OPTION_READERS]))]
+Method = Annotated[str, BeforeValidator(lambda value: values.choice(value, OPTION_READERS))]
 MethodOptions = Annotated[dict[str, Any], BeforeValidator(_options), AfterValidator(FrozenDict)]
 Share = Annotated[float, BeforeValidator(values.share)]
 Amount = Annotated[int | str, BeforeValidator(values.amount)]
 Selection = Annotated[str, BeforeValidator(values.selection)]
-LeftOff = Annotated[None, BeforeValidator(_left_off)]
+ErrorLimit = Annotated[float | None, BeforeValidator(_error_limit)]
 
 
 class Rule(Checked):
@@ -78,16 +79,24 @@ class Rule(Checked):
     method: Method | None = None
     options: MethodOptions | None = None
     sparsity: Share | None = None
-    max_error: LeftOff = None
+    max_error: ErrorLimit = None  # A null that is written lifts the limit.
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         for key in ("model", "layers", "steps"):
             if key in self.model_fields_set and getattr(self, key) is None:
                 raise BadKey((key,), "it has no value; give one, or remove the key to select all")
-        if self.method is None and self.options is None and self.sparsity is None:
-            raise BadKey((), "the rule changes nothing; add sparsity, method or options")
+        if self.method is None and self.options is None and self.sparsity is None and not self.sets_max_error:
+            raise BadKey((), "the rule changes nothing; add sparsity, max_error, method or options")
         return self
+
+    @property
+    def sets_max_error(self) -> bool:
+        return "max_error" in self.model_fields_set
+
+    def to_dict(self) -> dict[str, Any]:
+        lifted = {"max_error": None} if self.sets_max_error and self.max_error is None else {}
+        return {**self.model_dump(mode="json", exclude_none=True, fallback=repr), **lifted}
 
 
 class Cache(Checked):
@@ -104,7 +113,7 @@ class Config(Checked):
     method: Method = "auto"
     options: MethodOptions = FrozenDict()
     sparsity: Share = 0.8
-    max_error: LeftOff = None
+    max_error: ErrorLimit = None
     dense_first_steps: Amount = 0
     dense_last_steps: Amount = 0
     dense_first_layers: Amount = 0
@@ -137,5 +146,4 @@ class Config(Checked):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `load_config` reads back."""
-        rules = [rule.model_dump(mode="json", exclude_none=True, fallback=repr) for rule in self.rules]
-        return {**self.model_dump(mode="json", fallback=repr), "rules": rules}
+        return {**self.model_dump(mode="json", fallback=repr), "rules": [rule.to_dict() for rule in self.rules]}

@@ -49,7 +49,7 @@ def flag(value: object) -> bool:
     raise ValueError("write true or false")
 
 
-def share(value: object) -> float:
+def share(value: object, example: float = 0.8) -> float:
     """A number from 0 to 1, or a percentage."""
     percent = _percent(value)
     number = _number(value) if percent is None else percent / 100
@@ -58,7 +58,7 @@ def share(value: object) -> float:
     if percent is None and number is not None and 1 < number <= 100:
         raise ValueError(f"it is a share from 0 to 1; write {float(number / 100):g} or {float(number):g}%")
     comma = " (with a point, not a comma)" if isinstance(value, str) and "," in value else ""
-    raise ValueError(f"write a share from 0 to 1, such as 0.8{comma}, or a percentage, such as 80%")
+    raise ValueError(f"write a share from 0 to 1, such as {example}{comma}, or a percentage, such as {example:.0%}")
 
 
 def ratio(value: object) -> float:

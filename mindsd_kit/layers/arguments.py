@@ -65,9 +65,9 @@ def block_shape(name: str, block_size: Sequence[int], q_len: int, k_len: int) ->
     return min(q_block, max(q_len, 1)), min(k_block, max(k_len, 1))
 
 
-def share(name: str, value: float) -> float:
+def share(name: str, value: float, example: float = 0.8) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value <= 1:
-        raise ArgumentError(f"{name}={brief(value)} must be a number from 0 to 1; for 80% pass 0.8")
+        raise ArgumentError(f"{name}={brief(value)} must be a number from 0 to 1; for {example:.0%} pass {example}")
     return float(value)
 
 

@@ -7,7 +7,6 @@ import torch
 from mindsd_kit.backends.choice import accepts, choose_backend
 from mindsd_kit.backends.dense import padded_dense_attention
 from mindsd_kit.backends.execute import execute
-from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
@@ -38,7 +37,8 @@ def sparse_attention(
         grid: (frames, height, width) or (height, width) of the picture tokens, the last varying fastest.
         sparsity: the share of unprotected key blocks that each query block skips.
         method, options: how blocks are chosen, and that method's own settings.
-        max_error: must be None; no method estimates its error.
+        max_error: a limit on each head's estimated relative error. A head that would exceed it skips less
+            than `sparsity`, or nothing.
         text_len, text_position: text tokens before (`first`) or after (`last`) the grid. They stay exact.
         key_mask: bool `[B, S]`, False for padding.
         protect: bool `[B, S]`, True for further tokens that stay exact, as queries and as keys.
@@ -47,12 +47,10 @@ def sparse_attention(
             runs or raises.
     """
     q, k, v = heads_first(q, k, v, layout)
-    if max_error is not None:
-        raise ArgumentError(f"max_error={brief(max_error)} is not supported in this version; pass None")
     arguments.check_backend(backend)
     tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
     scale = arguments.softmax_scale(scale, q.shape[3])
-    plan = plan_blocks(method, q, k, tokens, sparsity, options, scale)
+    plan = plan_blocks(method, q, k, tokens, sparsity, options, scale, v=v, max_error=max_error, backend=backend)
     # On an accelerator without a usable kernel, plain torch would lose to the fused dense one.
     checkable = q.device.type != "cpu" and not torch.compiler.is_compiling()
     if checkable and not accepts(choose_backend(backend, q, v).fallback):

@@ -8,14 +8,17 @@ import torch
 
 from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend, preferred_backend
 from mindsd_kit.backends.execute import execute
+from mindsd_kit.backends.grouping import is_native
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, BackendError, FallbackError
 from mindsd_kit.layers import arguments
-from mindsd_kit.layers.masks.methods import plan_blocks
+from mindsd_kit.layers.masks.adaptive import groups_of
+from mindsd_kit.layers.masks.methods import ADAPTIVE, method_options, plan_blocks
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.runtime import schedule
 from mindsd_kit.runtime.report import Report, Tally, combine_ranks
+from mindsd_kit.runtime.reuse import OrderMemory
 from mindsd_kit.runtime.schedule import Layer, Settings, Step
 
 logger = logging.getLogger("mindsd_kit")
@@ -46,12 +49,12 @@ class Engine:
         self.step: Step | None = None
         self.generation = 0
         self.listener: Callable[[SparseCall], None] | None = None
-        self._tally = Tally()
+        self._tally, self._orders = Tally(), OrderMemory()
 
     def begin_generation(self) -> None:
         self._warn_if_nothing_was_sparse()
         self.generation += 1
-        self._tally = Tally()
+        self._tally, self._orders = Tally(), OrderMemory()
 
     def pool_report(self, gather: Callable[[Report], list[Report]]) -> None:
         """Exchange reports with the other ranks. Done as they run, so that any one rank can ask later."""
@@ -73,6 +76,7 @@ class Engine:
 
     def settings(self, layer: Layer, tokens: float, device: torch.device | None) -> Settings | None:
         """What the config asks for, which is known before Q, K and V are. `tokens` may be an upper bound."""
+        self._orders.advance(self.step)
         if self.step is None and schedule.uses_steps(self.config):
             self._tally.notes["the step is not known, so step schedules are off; call set_step(i, total)"] = None
         rules = dict(schedule.matching_rules(self.config, layer, self.step))
@@ -108,14 +112,14 @@ class Engine:
         if layout.length < self._min_tokens(backend):
             self._count_dense(layer, "min_tokens")
             return None
-        plan = plan_blocks(settings.method, q, k, layout, settings.sparsity, settings.options, scale)
+        plan = self._plan(q, k, v, layout, layer, settings, scale, backend)
         try:
             out, _ = execute(q, k, v, plan, scale, backend)
         except BackendError:
             if choose_backend(self.config.backend, q, v).name == backend:
                 raise
             return self.attend(q, k, v, layout, layer, settings, scale)  # The kernel has just lost our trust.
-        self._tally.add_sparse(backend, plan.work(q, k))
+        self._tally.add_sparse(backend, plan.work(q, k), layer, plan.error)
         if self.listener is not None:
             self.listener(SparseCall(layer, self.step, q, k, v, layout, scale, plan, out))
         return out
@@ -137,6 +141,33 @@ class Engine:
             "backend": "reference" if self.config.backend == "reference" else "auto",
             "on_fallback": self.note_fallback,
         }
+
+    def _plan(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layout: TokenLayout,
+        layer: Layer,
+        settings: Settings,
+        scale: float,
+        backend: str,
+    ) -> BlockPlan:
+        method, options, sparsity, max_error = settings
+        chosen = method_options(method, options, q, backend)
+        by_content = method in ADAPTIVE and chosen.order != "window"
+        key = self._orders.next_key(
+            layer, q.shape, k.shape, q.device, layout.spans, backend, chosen if by_content else None
+        )
+        earlier = self._orders.recall(key)
+        plan = plan_blocks(
+            method, q, k, layout, sparsity, options, scale, v=v, max_error=max_error, backend=backend, earlier=earlier
+        )
+        if by_content and earlier is None:
+            lifetime = self._orders.lifetime(chosen.reuse_steps or (1 if is_native(q) else None))
+            if lifetime > 1:
+                self._orders.keep(key, groups_of(plan), lifetime)
+        return plan
 
     def _in_last_step(self) -> bool:
         return self.step is None or self.step.number + 1 == self.step.total

@@ -2,14 +2,22 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import mindsd_kit
 from mindsd_kit.config import Config
+from mindsd_kit.runtime.schedule import Layer
+
+
+class LayerError(NamedTuple):
+    model: str
+    layer: int
+    error: float  # the mean over its calls, samples and heads
 
 
 @dataclass(frozen=True)
@@ -20,7 +28,8 @@ class Report:
     dense_calls: dict[str, int]  # reason → count
     backend: str | None  # None when no call was sparse
     work: float | None  # arithmetic of the sparse calls, as a share of dense
-    error: float | None  # estimated relative error of the attention outputs, where it was estimated
+    error: float | None  # estimated relative error of the attention outputs: the mean over calls with a limit
+    worst_layer: LayerError | None
     notes: tuple[str, ...]
     config: Config = field(repr=False)
 
@@ -29,6 +38,7 @@ class Report:
         return {
             **vars(self),
             "dense_calls": dict(self.dense_calls),
+            "worst_layer": self.worst_layer and self.worst_layer._asdict(),
             "notes": list(self.notes),
             "config": self.config.to_dict(),
             "versions": versions(),
@@ -40,9 +50,11 @@ class Report:
         rows += [
             ("back end", self.backend or "none"),
             ("work", "no sparse calls" if self.work is None else f"{self.work:.1%} of dense, in the sparse calls"),
-            ("error", "not estimated" if self.error is None else f"{self.error:.3f} (estimated)"),
-            *(("note", note) for note in self.notes),
+            ("error", "not estimated; max_error does that" if self.error is None else f"{self.error:.3f} (estimated)"),
         ]
+        if worst := self.worst_layer:
+            rows.append(("worst layer", f"{worst.error:.3f} in layer {worst.layer} of {worst.model}"))
+        rows += [("note", note) for note in self.notes]
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
 
@@ -53,14 +65,21 @@ def combine_ranks(reports: list[Report]) -> Report:
     for report in reports:
         dense |= Counter(report.dense_calls)
     works = [report.work for report in reports if report.work is not None]
+    errors = [report.error for report in reports if report.error is not None]
     return replace(
         reports[0],
         sparse_calls=min(report.sparse_calls for report in reports),
         dense_calls=dict(dense),
         backend="+".join(dict.fromkeys(report.backend for report in reports if report.backend)) or None,
         work=sum(works) / len(works) if works else None,
+        error=sum(errors) / len(errors) if errors else None,
+        worst_layer=_worst(report.worst_layer for report in reports if report.worst_layer),
         notes=(*dict.fromkeys(note for report in reports for note in report.notes), f"covers {len(reports)} ranks"),
     )
+
+
+def _worst(layers: Iterable[LayerError]) -> LayerError | None:
+    return max(layers, key=lambda layer: layer.error, default=None)
 
 
 def versions() -> dict[str, str]:
@@ -74,30 +93,39 @@ def versions() -> dict[str, str]:
 
 @dataclass
 class Tally:
-    """Running counts. Work stays on its device until a report asks for it."""
+    """Running counts. Work and errors stay on their device until a report asks for them."""
 
     backends: Counter[str] = field(default_factory=Counter)
     dense_calls: Counter[str] = field(default_factory=Counter)
     work: dict[torch.device, torch.Tensor] = field(default_factory=dict)
+    error_sums: dict[tuple[Layer, torch.device], torch.Tensor] = field(default_factory=dict)
+    estimates: Counter[Layer] = field(default_factory=Counter)
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     rules_used: set[int] = field(default_factory=set)
     ranks: list[Report] = field(default_factory=list)  # under sequence parallelism, every rank's own report
     warned: bool = False
 
-    def add_sparse(self, backend: str, work: torch.Tensor) -> None:
+    def add_sparse(self, backend: str, work: torch.Tensor, layer: Layer, error: torch.Tensor | None) -> None:
         self.backends[backend] += 1
         self.work[work.device] = work + self.work.get(work.device, 0)
+        if error is not None:
+            self.error_sums[layer, error.device] = error.mean() + self.error_sums.get((layer, error.device), 0)
+            self.estimates[layer] += 1
 
     def report(self, config: Config) -> Report:
         computed, dense = (sum(int(pair[part]) for pair in self.work.values()) for part in (0, 1))
         unused = [index for index in range(len(config.rules)) if index not in self.rules_used]
         ran = self.backends or self.dense_calls
+        sums = dict.fromkeys(self.estimates, 0.0)
+        for (layer, _), total in self.error_sums.items():
+            sums[layer] += float(total)
         return Report(
             sparse_calls=self.backends.total(),
             dense_calls=dict(self.dense_calls),
             backend="+".join(self.backends) or None,
             work=computed / dense if dense else None,
-            error=None,
+            error=sum(sums.values()) / self.estimates.total() if sums else None,
+            worst_layer=_worst(LayerError(*layer[:2], total / self.estimates[layer]) for layer, total in sums.items()),
             notes=(
                 *(note for note in self.notes if note not in self.dense_calls),
                 *(f"rules[{index}] selected no call" for index in unused if ran),

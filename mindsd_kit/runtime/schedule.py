@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     method: str
     options: Mapping[str, object]
     sparsity: float
+    max_error: float | None
 
 
 def matching_rules(config: Config, layer: Layer, step: Step | None) -> Iterator[tuple[int, Rule]]:
@@ -37,7 +38,7 @@ def matching_rules(config: Config, layer: Layer, step: Step | None) -> Iterator[
 
 
 def apply_rules(config: Config, rules: list[Rule]) -> Settings:
-    settings = Settings(config.method, config.options, config.sparsity)
+    settings = Settings(config.method, config.options, config.sparsity, config.max_error)
     for rule in rules:
         if rule.options is not None or rule.method is not None:
             # Options belong to a method, so the two are set together.
@@ -46,6 +47,8 @@ def apply_rules(config: Config, rules: list[Rule]) -> Settings:
             settings = settings._replace(method=method, options=inherited if rule.options is None else rule.options)
         if rule.sparsity is not None:
             settings = settings._replace(sparsity=rule.sparsity)
+        if rule.sets_max_error:
+            settings = settings._replace(max_error=rule.max_error)
     return settings
 
 

@@ -1,8 +1,9 @@
 """The Ascend back end, on torch_npu's operators. docs/backends.md lists their limits."""
 
-from mindsd_kit.backends.npu.sparse import KERNEL, attend, refusal
+from mindsd_kit.backends.npu.sparse import KERNEL, attend, fine_blocks, refusal
 
-# An estimate, not a measurement, as for Triton.
+# Estimates, not measurements, as for Triton.
 MIN_TOKENS = 8192
+MIN_CONTENT_TOKENS = 30_000
 
-__all__ = ["KERNEL", "MIN_TOKENS", "attend", "refusal"]
+__all__ = ["KERNEL", "MIN_CONTENT_TOKENS", "MIN_TOKENS", "attend", "fine_blocks", "refusal"]

@@ -12,6 +12,10 @@ _KEY_BLOCK_MULTIPLE = 128
 _SUMMARY_ROWS = 4096  # queries whose summary logits exist at once
 
 
+def fine_blocks(tokens: int) -> tuple[int, int]:
+    return 128, _KEY_BLOCK_MULTIPLE
+
+
 def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:
     if reason := vendor.why_unusable(KERNEL, q, vendor.HALF_TYPES, since="2.10"):
         return reason

@@ -9,8 +9,9 @@ import torch
 from mindsd_kit.backends import first_use
 from mindsd_kit.plan import BlockPlan
 
-# An estimate, not a measurement: below it, launching the planner's kernels should cost more than is saved.
+# Estimates, not measurements: below them, the planner's kernels should cost more than they save.
 MIN_TOKENS = 8192
+MIN_CONTENT_TOKENS = 30_000
 KERNEL = "the Triton kernel"
 
 _MAX_HEAD_SIZE = 256
@@ -30,6 +31,10 @@ def why_missing() -> str | None:
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         return f"it needs Triton 3.6 or newer, not {triton.__version__}; upgrade torch"
     return None
+
+
+def fine_blocks(tokens: int) -> tuple[int, int]:
+    return 128, 64
 
 
 def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:

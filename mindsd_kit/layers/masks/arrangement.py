@@ -17,6 +17,16 @@ def in_blocks(flags: torch.Tensor, block: int) -> torch.Tensor:
     return F.pad(flags, (0, -flags.shape[-1] % block)).unflatten(-1, (-1, block))
 
 
+def top_blocks(request: Request, scores: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+    """The kept share of each row's `free` blocks, by score. Ties go to the first, so the count is exact."""
+    budget = request.blocks_to_keep(free.sum(dim=3, keepdim=True))
+    scores = torch.where(free, scores.nan_to_num(), -math.inf)
+    most = request.blocks_to_keep(free.shape[3])
+    lowest = scores.topk(most, dim=3).values.take_along_dim((budget - 1).clamp(min=0), dim=3)
+    above, tied = scores > lowest, (scores == lowest) & free
+    return above | (tied & (tied.cumsum(dim=3, dtype=torch.int32) <= budget - above.sum(dim=3, keepdim=True)))
+
+
 @dataclass(frozen=True)
 class Arrangement:
     """One order for queries and keys: free tokens, then protected ones, then padding.
@@ -58,12 +68,8 @@ class Arrangement:
         return torch.cat(sums, dim=2) / in_blocks(counted, block).sum(dim=3, keepdim=True)
 
     def best(self, scores: torch.Tensor) -> torch.Tensor:
-        """For each query block, the free key blocks that score highest. Ties go to the first, so the count is exact."""
-        free = self.free_key_blocks()
-        ranked = torch.where(free, scores.nan_to_num(), -math.inf).argsort(dim=3, descending=True, stable=True)
-        budget = self.request.blocks_to_keep(free.sum(dim=3, keepdim=True))
-        within_budget = torch.arange(free.shape[3], device=free.device) < budget
-        return torch.zeros_like(ranked, dtype=torch.bool).scatter(3, ranked, within_budget.expand_as(ranked))
+        """For each query block, the free key blocks that score highest."""
+        return top_blocks(self.request, scores, self.free_key_blocks())
 
     def plan(self, chosen: torch.Tensor) -> BlockPlan:
         """The plan that keeps the `chosen` blocks, and the protected rows and columns on top."""

@@ -7,23 +7,30 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.config.options import OPTION_READERS, keyword_options, read_options, resolve_method
+from mindsd_kit.backends.choice import BACKENDS, Backend, preferred_backend
+from mindsd_kit.config.options import OPTION_READERS, AdaptiveOptions, keyword_options, read_options
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.layers import arguments
-from mindsd_kit.layers.masks import ada_bsa, dense, rainfusion, rainfusion_v1, registered, window
-from mindsd_kit.layers.masks.request import Request
+from mindsd_kit.layers.masks import ada_bsa, adaptive, dense, rainfusion, rainfusion_v1, registered, window
+from mindsd_kit.layers.masks.error_limit import meet_limit
+from mindsd_kit.layers.masks.parts import refine_in_parts
+from mindsd_kit.layers.masks.request import Groups, Request
+from mindsd_kit.layers.masks.survey import Survey
 from mindsd_kit.layers.tensor_layouts import heads_first
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 
 _PLANNERS: dict[str, Callable[[Request, Any], BlockPlan]] = {
+    "auto": adaptive.plan,
+    "adaptive": adaptive.plan,
     "rainfusion": rainfusion.plan,
     "rainfusion_v1": rainfusion_v1.plan,
     "window": window.plan,
     "ada_bsa": ada_bsa.plan,
     "dense": dense.plan,
 }
-_RESERVED = frozenset({"auto", "adaptive", *_PLANNERS})
+_RESERVED = frozenset(_PLANNERS)
+ADAPTIVE = ("auto", "adaptive")
 
 
 def register(name: str, fn: registered.Generator) -> None:
@@ -49,13 +56,46 @@ def plan_blocks(
     sparsity: float,
     options: Mapping[str, object] | None,
     scale: float,
-    block_size: Sequence[int] = (128, 128),
+    block_size: Sequence[int] | None = None,
+    *,
+    v: torch.Tensor | None = None,
+    max_error: float | None = None,
+    backend: str = "auto",
+    earlier: Groups | None = None,
 ) -> BlockPlan:
-    """Run a method on checked BNSD tensors."""
-    arguments.check_choice("method", method, ["auto", *_PLANNERS])
-    blocks = arguments.block_shape("block_size", block_size, q.shape[2], k.shape[2])
-    request = Request(q.detach(), k.detach(), layout, arguments.share("sparsity", sparsity), blocks, scale)
-    return _PLANNERS[resolve_method(method)](request, read_options(method, {} if options is None else options))
+    """Run a method on checked BNSD tensors. Without a block size, `adaptive` takes the one that suits the back end."""
+    settings = method_options(method, options, q, backend)
+    if block_size is None:
+        block_size = _backend(backend, q).fine_blocks(q.shape[2]) if method in ADAPTIVE else (128, 128)
+    request = Request(
+        q.detach(),
+        k.detach(),
+        layout,
+        arguments.share("sparsity", sparsity),
+        arguments.block_shape("block_size", block_size, q.shape[2], k.shape[2]),
+        scale,
+        None if v is None else v.detach(),
+        None if max_error is None else arguments.share("max_error", max_error, example=0.1),
+        earlier,
+    )
+    plan = _PLANNERS[method](request, settings)
+    if max_error is None or method in ADAPTIVE:  # That one has surveyed its blocks already.
+        return plan
+    return refine_in_parts(request, plan, lambda request, plan: meet_limit(request, plan, Survey.of(request, plan)))
+
+
+def method_options(method: str, options: Mapping[str, object] | None, q: torch.Tensor, backend: str) -> Any:
+    """The checked options. `auto` is `adaptive`, with the window order where ordering by content would not pay."""
+    arguments.check_choice("method", method, list(_PLANNERS))
+    settings = read_options(method, {} if options is None else options)
+    unset = method == "auto" and settings.order is None and settings.reuse_steps is None
+    if unset and q.shape[2] < _backend(backend, q).MIN_CONTENT_TOKENS:
+        return AdaptiveOptions(order="window", protect_first_frame=settings.protect_first_frame)
+    return settings
+
+
+def _backend(requested: str, q: torch.Tensor) -> Backend:
+    return BACKENDS[preferred_backend(requested, q.device)]
 
 
 def generate(

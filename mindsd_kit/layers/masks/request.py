@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from mindsd_kit.layout import TokenLayout
 
 Count = TypeVar("Count", int, torch.Tensor)
+
+
+class Groups(NamedTuple):
+    """The group of each token under an earlier content order, `[B, heads, S]`: a quarter of that order's size."""
+
+    queries: torch.Tensor
+    keys: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,9 @@ class Request:
     sparsity: float
     block_size: tuple[int, int]
     scale: float
+    v: torch.Tensor | None = None
+    max_error: float | None = None  # needs `v`
+    earlier: Groups | None = None
 
     @property
     def kept_share(self) -> Fraction:

@@ -1,0 +1,87 @@
+"""Sorts tokens into full groups of similar ones, by halving them at the median of their principal axis."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from mindsd_kit.backends import cpu, native
+from mindsd_kit.backends.ordering import reorder, spread_positions, without_autocast
+from mindsd_kit.errors import ArgumentError
+from mindsd_kit.plan import block_count
+
+_AXIS_SAMPLES = 128
+_POWER_ITERATIONS = 3
+
+
+def is_native(x: torch.Tensor) -> bool:
+    return cpu.refusal(x, x) is None
+
+
+@torch.library.custom_op("mindsd_kit::_group_tokens", mutates_args=())
+def group_tokens(
+    x: torch.Tensor, metric: torch.Tensor, order: torch.Tensor, count: torch.Tensor, group: int
+) -> torch.Tensor:
+    """`[1, N, S]`: for each head of `x`, `order` with its first `count` tokens rearranged.
+
+    `metric` is float32 `[1, N, D, D]`: a difference d between tokens has the squared length dᵀ·metric·d.
+    """
+    _, heads, tokens, size = x.shape
+    fits = (metric.shape, order.shape) == ((1, heads, size, size), (1, 1, tokens)) and metric.device == order.device
+    if not fits or (metric.dtype, order.dtype, order.device) != (torch.float32, torch.int64, x.device):
+        raise ArgumentError(f"metric {list(metric.shape)} and order {list(order.shape)} do not suit x {list(x.shape)}")
+    order = order.repeat(1, heads, 1)
+    if not is_native(x):
+        return group_in_torch(x, metric, order, count, group)
+    sizes = (heads, tokens, size, int(count), group, native.DTYPES.index(x.dtype))
+    native.run(native.GroupingCall(*sizes, x=native.view(x), metric=native.view(metric), order=order.data_ptr()))
+    return order
+
+
+group_tokens.register_fake(lambda x, metric, order, *_: order.new_empty(x.shape[:3]))
+
+
+def group_in_torch(
+    x: torch.Tensor, metric: torch.Tensor, order: torch.Tensor, count: torch.Tensor, group: int
+) -> torch.Tensor:
+    """All nodes of a level at once. The tree's shape ignores `count`, so the host never waits for the device."""
+    x = x.float()
+    for level in _levels(x.shape[2], group, x.device):
+        free = level.positions < count
+        tokens = order[:, :, level.positions.clamp(max=x.shape[2] - 1)]
+        rows = reorder(x, tokens.flatten(2)).unflatten(2, free.shape)
+        drawn = spread_positions(free.sum(dim=1, keepdim=True), min(_AXIS_SAMPLES, free.shape[1]))
+        with without_autocast(x.device):
+            axis = _principal_axis(rows.take_along_dim(drawn[None, None, ..., None], dim=3), metric)
+            places = torch.where(free, (rows @ axis[..., None])[..., 0].nan_to_num(), torch.inf)
+        order = tokens.gather(3, places.argsort(dim=3, stable=True)).flatten(2)[:, :, level.filled]
+    return order
+
+
+def _principal_axis(sample: torch.Tensor, metric: torch.Tensor) -> torch.Tensor:
+    """`[1, N, nodes, D]`, by power iteration on `[1, N, nodes, samples, D]`, from the farthest sample."""
+    sample -= sample.mean(dim=3, keepdim=True)
+    farthest = sample.norm(dim=4, keepdim=True).argmax(dim=3, keepdim=True)
+    axis = F.normalize(sample.take_along_dim(farthest, dim=3)[:, :, :, 0] @ metric, dim=3)
+    for _ in range(_POWER_ITERATIONS):
+        axis = F.normalize((axis[:, :, :, None] @ sample.mT @ sample)[:, :, :, 0] @ metric, dim=3)
+    return axis
+
+
+class _Level(NamedTuple):
+    positions: torch.Tensor  # [nodes, the longest node]; a shorter node is filled up with the sequence's length
+    filled: torch.Tensor  # [S]: where each position is in `positions.flatten()`
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _levels(tokens: int, group: int, device: torch.device) -> list[_Level]:
+    levels, sizes = [], [tokens]
+    while max(sizes) > group:
+        filled = torch.arange(max(sizes), device="cpu") < torch.tensor(sizes, device="cpu")[:, None]
+        positions = torch.where(filled, filled.flatten().cumsum(0).view_as(filled) - 1, tokens)
+        levels.append(_Level(positions.to(device), filled.flatten().nonzero()[:, 0].to(device)))
+        lowers = [min(size, block_count(size, 2 * group) * group) for size in sizes]
+        sizes = [half for size, lower in zip(sizes, lowers, strict=True) for half in (lower, size - lower) if half]
+    return levels

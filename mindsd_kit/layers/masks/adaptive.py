@@ -1,0 +1,84 @@
+"""Orders each head's tokens by content, keeps the blocks that a summary would get most wrong, and summarises the rest."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mindsd_kit.backends.grouping import group_tokens
+from mindsd_kit.backends.ordering import inverse, reorder, spread_positions
+from mindsd_kit.config.options import AdaptiveOptions
+from mindsd_kit.layers.masks.arrangement import Arrangement, top_blocks
+from mindsd_kit.layers.masks.error_limit import meet_limit
+from mindsd_kit.layers.masks.orders import static_order, window_order
+from mindsd_kit.layers.masks.parts import refine_in_parts
+from mindsd_kit.layers.masks.request import Groups, Request
+from mindsd_kit.layers.masks.survey import Survey
+from mindsd_kit.plan import BlockPlan
+
+_SUMMARY_SIZE = 32
+_WINDOW = (1, 8, 8)
+_METRIC_SAMPLES = 512
+
+
+def plan(request: Request, options: AdaptiveOptions) -> BlockPlan:
+    layout, device, k_block = request.layout, request.q.device, request.block_size[1]
+    first_frame = layout.starts_from_image if options.protect_first_frame is None else options.protect_first_frame
+    tokens = Arrangement.of(request, static_order(layout.spans, window_order, _WINDOW, first_frame, device))
+    protected_only = tokens.plan(torch.zeros((), dtype=torch.bool, device=device))
+    summary_size = k_block if k_block % _SUMMARY_SIZE else _SUMMARY_SIZE
+    refine = functools.partial(_plan_part, options.order != "window", first_frame)
+    return refine_in_parts(request, replace(protected_only, summary_size=summary_size), refine)
+
+
+def groups_of(plan: BlockPlan) -> Groups:
+    """What a later call needs to repeat this plan's orders."""
+    assert plan.query_order is not None and plan.key_order is not None
+    dtype = torch.int16 if plan.key_order.shape[2] < 2**15 * min(plan.block_size[0], plan.summary_size) else torch.int32
+    sides = ((plan.query_order, plan.block_size[0]), (plan.key_order, plan.summary_size))
+    return Groups(*((inverse(order) // size).to(dtype) for order, size in sides))
+
+
+def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: BlockPlan) -> dict[str, Any]:
+    q, k, start = request.q, request.k, plan.key_order
+    assert start is not None
+    free = _free_count(request, first_frame)
+    drawn = start[:, :, spread_positions(free, min(_METRIC_SAMPLES, q.shape[2]))]
+    # Two keys are alike if the queries give them like logits, and the other way round.
+    key_metric = _second_moment(reorder(q, drawn).float().unflatten(1, (k.shape[1], -1)).flatten(2, 3) * request.scale)
+    fields: dict[str, Any] = {}
+    if by_content and request.earlier is not None:
+        fields["query_order"], fields["key_order"] = (_regroup(groups, start, free) for groups in request.earlier)
+    elif by_content:
+        keys = reorder(k, drawn).float()
+        query_metric = _second_moment(keys - keys.mean(dim=2, keepdim=True))
+        query_metric = query_metric.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+        fields["query_order"] = group_tokens(q, query_metric, start, free, plan.block_size[0])
+        fields["key_order"] = group_tokens(k, key_metric, start, free, plan.summary_size)
+    plan = replace(plan, **fields)
+
+    survey = Survey.of(request, plan, key_metric)
+    skipped = ~plan.block_mask & (plan.keys_per(plan.block_size[1], k)[0] > 0)
+    fields["block_mask"] = plan.block_mask | top_blocks(request, survey.priority[None], skipped)
+    if request.max_error is not None:
+        fields |= meet_limit(request, replace(plan, **fields), survey)
+    return fields
+
+
+def _free_count(request: Request, first_frame: bool) -> torch.Tensor:
+    layout = request.layout
+    free = ~static_order(layout.spans, window_order, _WINDOW, first_frame, request.q.device).protected
+    free = free if layout.protect is None else free & ~layout.protect[0]
+    return (free if layout.key_mask is None else free & layout.key_mask[0]).sum()
+
+
+def _second_moment(x: torch.Tensor) -> torch.Tensor:
+    return (x.mT @ x / x.shape[2]).nan_to_num()
+
+
+def _regroup(groups: torch.Tensor, start: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+    """`start`, with its `free` first tokens back in their earlier groups."""
+    is_free = torch.arange(start.shape[2], device=start.device) < free
+    rank = torch.where(is_free, groups[:, :, start[0, 0]].float(), torch.inf)  # Ascend sorts integers slowly.
+    return start[0, 0][rank.argsort(dim=2, stable=True)]

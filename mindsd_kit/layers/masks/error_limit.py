@@ -1,0 +1,145 @@
+"""`max_error`: a few exact query rows show how many more blocks each head needs."""
+
+import math
+from typing import Any
+
+import torch
+
+from mindsd_kit.backends.ordering import spread_positions
+from mindsd_kit.layers.masks.parts import ordered_slices, slice_length
+from mindsd_kit.layers.masks.request import Request
+from mindsd_kit.layers.masks.survey import Survey
+from mindsd_kit.plan import BlockPlan
+
+_LEVELS = 10  # budgets that are tried, from the plan's own up to every block
+_STANDARD_ERRORS = 1.0  # added to an estimate before it is held against the limit
+_UNIFORM_SHARE = 0.25  # of the rows, drawn without regard to their expected error
+_LOWEST_LOGIT = -60.0  # Lower ones would make subnormal weights, which are slow.
+_RANKED_ROWS = 16  # query blocks whose priorities mark out the budgets
+
+
+def meet_limit(request: Request, plan: BlockPlan, survey: Survey) -> dict[str, Any]:
+    """The fields of a part's plan after each head has added blocks, by priority, until it meets the limit."""
+    assert request.max_error is not None
+    priority = survey.priority
+    kept = plan.block_mask[0].expand_as(priority)
+    real_blocks = plan.keys_per(plan.block_size[1], request.k)[0] > 0
+    ladder = _Ladder(priority, ~kept & real_blocks, float(request.kept_share))
+
+    rows = min(64 if request.q.shape[2] < 16_384 else 128, request.q.shape[2])
+    positions, weights = _draw_rows(survey, rows, request.q.shape[2])
+    blocks = (positions // plan.block_size[0])[..., None]
+    thresholds = ladder.threshold(ladder.shares)[:, None, :, None]
+    levels = kept.take_along_dim(blocks, 1)[:, :, None] | (priority.take_along_dim(blocks, 1)[:, :, None] >= thresholds)
+    outputs = _outputs_by_level(request, plan, survey, positions, levels)
+
+    exact = outputs[:, :, -1:]
+    errors = (outputs - exact).square().sum(dim=3) * weights[..., None]
+    norm = (exact.square().sum(dim=3) * weights[..., None]).mean(dim=1).clamp(min=1e-30)
+    estimate = errors.mean(dim=1) / norm
+    bound = estimate + errors.std(dim=1, correction=0) / norm * (_STANDARD_ERRORS / math.sqrt(rows))
+    share, error = _first_within(request.max_error, bound.sqrt(), ladder.shares, estimate.sqrt())
+    mask = (kept | (priority >= ladder.threshold(share)[..., None])) & real_blocks
+    return {"block_mask": mask[None], "error": error.mT, "exact_rows": rows}
+
+
+class _Ladder:
+    """Turns a share of a head's skipped blocks into the priority that admits that many."""
+
+    def __init__(self, priority: torch.Tensor, skipped: torch.Tensor, kept_share: float) -> None:
+        stride = math.ceil(priority.shape[1] / _RANKED_ROWS)
+        priority, skipped = priority[:, ::stride].flatten(1), skipped[:, ::stride].flatten(1)
+        self._ranked = torch.where(skipped, priority, -1).sort(dim=1, descending=True).values
+        self._count = skipped.sum(dim=1, keepdim=True)
+        # The total work grows by the same factor from each level to the next.
+        growth = 1 / min(max(kept_share, 0.03), 0.9)
+        steps = growth ** torch.linspace(0, 1, _LEVELS, device=priority.device, dtype=torch.float32)
+        self.shares = ((steps - steps[0]) / (steps[-1] - steps[0])).expand(len(priority), -1)
+
+    def threshold(self, shares: torch.Tensor) -> torch.Tensor:
+        index = ((shares * self._count).ceil().long() - 1).clamp(0, self._ranked.shape[1] - 1)
+        return self._ranked.gather(1, index).masked_fill(shares <= 0, math.inf).masked_fill(shares >= 1, -math.inf)
+
+
+def _draw_rows(survey: Survey, rows: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """`[heads, rows]` positions spread over the query blocks, and the weights that undo the bias of the draw.
+
+    A few rows carry most of the error: those far from their block's mean, for which its keys were chosen.
+    """
+    distances = survey.queries.distances.flatten(1)[:, :tokens].nan_to_num()
+    spread = (distances / distances.amax(dim=1, keepdim=True).clamp(min=1e-30)).square()
+    real = torch.arange(tokens, device=spread.device) < survey.queries.counts.sum(dim=1, keepdim=True)
+    chance = (spread + _UNIFORM_SHARE / (1 - _UNIFORM_SHARE) * spread.mean(dim=1, keepdim=True) + 1e-6) * real
+    # Whole numbers, because an accelerator's running sum of floats differs from run to run.
+    tickets = (chance * 2**20).ceil().long()
+    reached = tickets.cumsum(dim=1)
+    positions = torch.searchsorted(reached, spread_positions(reached[:, -1:], rows), right=True).clamp(max=tokens - 1)
+    return positions, 1 / tickets.gather(1, positions).clamp(min=1).float()
+
+
+def _outputs_by_level(
+    request: Request, plan: BlockPlan, survey: Survey, positions: torch.Tensor, levels: torch.Tensor
+) -> torch.Tensor:
+    """`[heads, rows, levels, D]`: the drawn rows' outputs if they kept the blocks `[heads, rows, levels, blocks]`."""
+    assert request.v is not None
+    heads, key_heads, k_block = len(positions), request.k.shape[1], plan.block_size[1]
+    tokens = positions if plan.query_order is None else plan.query_order[0].expand(heads, -1).gather(1, positions)
+    q = request.q[0].take_along_dim(tokens[..., None], dim=1).float() * request.scale
+    q, levels = (x.unflatten(0, (key_heads, -1)).flatten(1, 2) for x in (q, levels))
+
+    sums = _RunningSoftmax(q, request.v.shape[3])
+    if plan.summary_size:
+        logits = torch.baddbmm(survey.keys.counts.log()[:, None], q, survey.keys.means.mT)
+        skipped = ~levels.repeat_interleave(k_block // plan.summary_size, dim=3)[..., : logits.shape[2]]
+        weights = sums.exponentiate(logits)[:, :, None] * skipped
+        sums.add((weights.flatten(1, 2) @ survey.values.means).unflatten(1, levels.shape[1:3]), weights.sum(dim=3))
+    first, step = 0, slice_length(request.k, k_block)
+    slices = (ordered_slices(x, plan.key_order, request.layout.key_mask, k_block, step) for x in (request.k, request.v))
+    for (k, real), (v, _) in zip(*slices, strict=True):
+        logits = q @ k.flatten(1, 2).mT
+        if real is not None:
+            logits.masked_fill_(~real.flatten(1)[:, None], -math.inf)
+        weights = sums.exponentiate(logits).unflatten(2, (-1, k_block))
+        keeps = levels[..., first : first + k.shape[1]].float()
+        by_block = weights.transpose(1, 2) @ v
+        sums.add(keeps @ by_block.transpose(1, 2), (keeps @ weights.sum(dim=3, keepdim=True))[..., 0])
+        first += k.shape[1]
+    return sums.outputs().view(heads, -1, levels.shape[2], request.v.shape[3])
+
+
+class _RunningSoftmax:
+    """Weighted sums for each row and level, relative to the row's highest logit so far."""
+
+    def __init__(self, q: torch.Tensor, value_size: int) -> None:
+        self._peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
+        self._values, self._weights = q.new_zeros(*q.shape[:2], _LEVELS, value_size), q.new_zeros(*q.shape[:2], _LEVELS)
+
+    def exponentiate(self, logits: torch.Tensor) -> torch.Tensor:
+        peak = self._peak.maximum(logits.amax(dim=2, keepdim=True))
+        decay, self._peak = (self._peak - peak).exp(), peak
+        self._values *= decay[..., None]
+        self._weights *= decay
+        return logits.sub_(peak).clamp_(min=_LOWEST_LOGIT).exp_()
+
+    def add(self, values: torch.Tensor, weights: torch.Tensor) -> None:
+        self._values += values
+        self._weights += weights
+
+    def outputs(self) -> torch.Tensor:
+        return self._values / self._weights.clamp(min=1e-30)[..., None]
+
+
+def _first_within(
+    limit: float, bound: torch.Tensor, shares: torch.Tensor, estimate: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`[heads, 1]` each: the share at which `bound` falls to the limit for good, and the estimate there."""
+    index = torch.arange(_LEVELS, device=bound.device)
+    bound = bound.nan_to_num(nan=math.inf).masked_fill(index == _LEVELS - 1, 0)
+    above = ((bound > limit) * (index + 1)).amax(dim=1, keepdim=True)
+    below = (above - 1).clamp(min=0)
+    high, low = bound.gather(1, below), bound.gather(1, above)
+    # Error falls ever more slowly, so a straight line between two levels is on the safe side.
+    along = ((high - limit) / (high - low)).nan_to_num(nan=1).clamp(0, 1)
+    estimate = estimate.nan_to_num(nan=0, posinf=0)
+    share, error = (torch.lerp(x.gather(1, below), x.gather(1, above), along) for x in (shares, estimate))
+    return share, error
