@@ -156,9 +156,7 @@ class Engine:
         method, options, sparsity, max_error = settings
         chosen = method_options(method, options, q, backend)
         by_content = method in ADAPTIVE and chosen.order != "window"
-        key = self._orders.next_key(
-            layer, q.shape, k.shape, q.device, layout.spans, backend, chosen if by_content else None
-        )
+        key = self._orders.next_key(layer, q.shape, k.shape, q.device, layout.spans, backend, by_content and chosen)
         earlier = self._orders.recall(key)
         plan = plan_blocks(
             method, q, k, layout, sparsity, options, scale, v=v, max_error=max_error, backend=backend, earlier=earlier

@@ -86,15 +86,17 @@ def test_a_patched_pipeline():
 
 @pytest.mark.parametrize(
     ("method", "options"),
-    [("rainfusion", {}), ("rainfusion_v1", {}), ("window", {}), ("window", {"window": [3, 8, 8]})],
+    [("adaptive", {}), ("rainfusion", {}), ("rainfusion_v1", {}), ("window", {}), ("window", {"window": [3, 8, 8]})],
 )
-def test_planning_and_launching_never_read_from_the_device(method, options):
+@pytest.mark.parametrize("max_error", [None, 0.1])
+def test_planning_and_launching_never_read_from_the_device(method, options, max_error):
     """Meta tensors have no values, so any synchronisation would raise."""
     from mindsd_kit.backends.triton.launch import kernel_arguments
 
     q = torch.empty(2, 4, 1300, 64, dtype=torch.bfloat16, device="meta")
     flags = torch.empty(2, 1300, dtype=torch.bool, device="meta")
-    plan = plan_blocks(method, q, q, TokenLayout((Span(100), Span.of_grid((5, 15, 16))), flags, flags), 0.8, options, 1)
+    layout = TokenLayout((Span(100), Span.of_grid((5, 15, 16))), flags, flags)
+    plan = plan_blocks(method, q, q, layout, 0.8, options, 1, v=q, max_error=max_error, backend="triton")
     programs, _ = kernel_arguments(q, q, q, dataclasses.replace(plan, summary_size=64), 1, q, q, "sm_90")
     assert programs == 2 * 4 * math.ceil(1300 / 128)
     assert plan.work(q, q).is_meta

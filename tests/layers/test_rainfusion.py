@@ -1,5 +1,6 @@
 """RainFusion 2.0, including each fault of MindIE-SD's rf_v2 that it must not share."""
 
+import functools
 import itertools
 import math
 from fractions import Fraction
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from mindsd_kit import MindsdError, layers
 from mindsd_kit.layers import masks
 from tests.support import oracle
+
+rainfusion = functools.partial(layers.sparse_attention, method="rainfusion")
 
 
 def allowed_pairs(q, k, block_size=(128, 128), **arguments):
@@ -59,16 +62,16 @@ def test_output_is_attention_under_the_selection(backend, text_position, grid):
     q, k, v = oracle.random_qkv(2, 4, math.prod(grid) + 50, kv_heads=2)
     arguments = {"grid": grid, "text_len": 50, "text_position": text_position, "sparsity": 0.7}
     allowed = allowed_pairs(q, k, **arguments)
-    out = layers.sparse_attention(*(x.transpose(1, 2) for x in (q, k, v)), **arguments, layout="BSND", backend=backend)
+    out = rainfusion(*(x.transpose(1, 2) for x in (q, k, v)), **arguments, layout="BSND", backend=backend)
     assert not allowed.all()
     oracle.assert_matches(out.transpose(1, 2), oracle.attention(q, k, v, allowed)[0])
 
 
 def test_each_sample_has_its_own_selection():
     q, k, v = oracle.random_qkv(batch=3, q_len=1024)
-    together = layers.sparse_attention(q, k, v, grid=(32, 32))
+    together = rainfusion(q, k, v, grid=(32, 32))
     for i in range(3):
-        assert torch.equal(together[i], layers.sparse_attention(q[i, None], k[i, None], v[i, None], grid=(32, 32))[0])
+        assert torch.equal(together[i], rainfusion(q[i, None], k[i, None], v[i, None], grid=(32, 32))[0])
 
 
 @pytest.mark.parametrize(("text_position", "text"), [("first", slice(0, 100)), ("last", slice(1728, None))])
@@ -98,7 +101,8 @@ def test_first_frame_is_in_window_order_on_ragged_grids():
 
 def test_window_option():
     q, k, _ = oracle.random_qkv(q_len=16)
-    _, order, _ = masks.generate("auto", q, k, grid=(2, 2, 4), sparsity=0, window=(2, 1, 2), protect_first_frame=False)
+    options = {"window": (2, 1, 2), "protect_first_frame": False}
+    _, order, _ = masks.generate("rainfusion", q, k, grid=(2, 2, 4), sparsity=0, **options)
     assert order[:8].tolist() == [0, 1, 8, 9, 2, 3, 10, 11]
 
 
@@ -119,14 +123,14 @@ def test_half_inputs_are_scored_in_float32(dtype):
 
 def test_a_negative_scale_turns_the_ranking_round():
     q, k, v = oracle.random_qkv(q_len=1024)
-    flipped = layers.sparse_attention(-q, k, v, grid=(32, 32), scale=-0.25)
-    assert torch.equal(flipped, layers.sparse_attention(q, k, v, grid=(32, 32)))
+    flipped = rainfusion(-q, k, v, grid=(32, 32), scale=-0.25)
+    assert torch.equal(flipped, rainfusion(q, k, v, grid=(32, 32)))
 
 
 def test_protected_tokens_are_exact():
     q, k, v = oracle.random_qkv(batch=2, q_len=1024)
     protect = torch.rand(2, 1024) < 0.05
-    out = layers.sparse_attention(q, k, v, grid=(32, 32), protect=protect).transpose(1, 2)
+    out = rainfusion(q, k, v, grid=(32, 32), protect=protect).transpose(1, 2)
     dense = oracle.attention(q, k, v)[0].transpose(1, 2)
     oracle.assert_matches(out[protect], dense[protect])
     assert oracle.error(out[~protect], dense[~protect]) > 0.1
@@ -137,19 +141,19 @@ def test_padding_anywhere(method):
     q, k, v = oracle.random_qkv(batch=3, q_len=1000)
     real = torch.rand(3, 1000) < torch.tensor([[0.6], [1], [0]])
     arguments = {"grid": (4, 15, 15), "text_len": 100, "key_mask": real, "method": method}
-    exact = layers.sparse_attention(q, k, v, sparsity=0, **arguments)
+    exact = rainfusion(q, k, v, sparsity=0, **arguments)
     oracle.assert_matches(exact, oracle.attention(q, k, v, real[:, None, None])[0])
 
-    before = layers.sparse_attention(q, k, v, **arguments).transpose(1, 2)
+    before = rainfusion(q, k, v, **arguments).transpose(1, 2)
     junk = (x.masked_fill(~real[:, None, :, None], math.nan) for x in (q, k, v))
-    assert torch.equal(layers.sparse_attention(*junk, **arguments).transpose(1, 2)[real], before[real])
+    assert torch.equal(rainfusion(*junk, **arguments).transpose(1, 2)[real], before[real])
 
 
 def test_cached_orders_work_in_and_out_of_inference_mode():
     q, k, v = oracle.random_qkv(q_len=11 * 31)
     with torch.inference_mode():
-        expected = layers.sparse_attention(q, k, v, grid=(11, 31))
-    out = layers.sparse_attention(q.requires_grad_(), k, v, grid=(11, 31))
+        expected = rainfusion(q, k, v, grid=(11, 31))
+    out = rainfusion(q.requires_grad_(), k, v, grid=(11, 31))
     out.sum().backward()
     assert torch.equal(out, expected)
     assert q.grad.abs().sum() > 0
@@ -170,15 +174,15 @@ def test_cached_orders_work_in_and_out_of_inference_mode():
         ({"text_position": "middle"}, "text_position='middle'"),
         ({"key_mask": torch.ones(1, 200)}, "torch.bool"),
         ({"protect": torch.ones(1, 199, dtype=torch.bool)}, "protect has shape"),
-        ({"max_error": 0.1}, "max_error=0.1"),
+        ({"max_error": 10}, "max_error=10"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(MindsdError, match=message):
-        layers.sparse_attention(*oracle.random_qkv(), **{"grid": (10, 20), **change})
+        rainfusion(*oracle.random_qkv(), **{"grid": (10, 20), **change})
 
 
 @pytest.mark.parametrize("argument", ["attn_mask", "is_causal", "latent_shape_k"])
 def test_arguments_that_rf_v2_ignores_are_not_accepted(argument):
     with pytest.raises(TypeError, match=argument):
-        layers.sparse_attention(*oracle.random_qkv(), grid=(10, 20), **{argument: True})
+        rainfusion(*oracle.random_qkv(), grid=(10, 20), **{argument: True})

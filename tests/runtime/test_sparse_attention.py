@@ -41,7 +41,7 @@ def test_exactly_the_configured_steps_are_dense(qkv, config, total, dense):
 
 def test_later_rules_win(qkv):
     rules = [{"layers": "1-3", "sparsity": 0.5}, {"layers": "75%-100%", "sparsity": 0.9}, {"model": "b", "sparsity": 0}]
-    attention = SparseAttention({"rules": rules})
+    attention = SparseAttention({"method": "rainfusion", "rules": rules})
     assert [work_at(attention, qkv, 0, 1, layer, num_layers=4) for layer in range(4)] == [0.2, 0.5, 0.5, 0.1]
     assert attention.report().notes == ("rules[2] selected no call",)
     assert work_at(attention, qkv, 0, 1, num_layers=4, model="b") == 1

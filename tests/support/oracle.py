@@ -46,3 +46,16 @@ def random_qkv(batch=1, heads=2, q_len=200, k_len=None, size=16, kv_heads=None, 
 def random_blocks(q, k, block_size=(128, 128), kept=0.5):
     blocks = (math.ceil(q.shape[2] / block_size[0]), math.ceil(k.shape[2] / block_size[1]))
     return torch.rand(*q.shape[:2], *blocks) < kept
+
+
+def clustered_qkv(batch=1, heads=2, tokens=2048, size=16, kv_heads=None, spread=0.3):
+    """Tokens of a dozen kinds, scattered over the sequence. Each attends mostly to its own kind."""
+    kv_heads = kv_heads or heads
+    kinds = torch.randint(12, (batch, 1, tokens, 1))
+    keys, values = (torch.randn(batch, kv_heads, 12, size).take_along_dim(kinds, dim=2) for _ in range(2))
+    queries = keys.repeat_interleave(heads // kv_heads, dim=1)
+    return tuple(x + spread * torch.randn_like(x) for x in (queries, keys, values))
+
+
+def head_errors(result, expected):
+    return (result.double() - expected).flatten(2).norm(dim=2) / expected.flatten(2).norm(dim=2)

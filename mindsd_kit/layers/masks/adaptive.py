@@ -1,4 +1,4 @@
-"""Orders each head's tokens by content, keeps the blocks that a summary would get most wrong, and summarises the rest."""
+"""Orders each head's tokens by content, and keeps exact the blocks that a summary would get most wrong."""
 
 import functools
 from dataclasses import replace
@@ -34,10 +34,11 @@ def plan(request: Request, options: AdaptiveOptions) -> BlockPlan:
 
 def groups_of(plan: BlockPlan) -> Groups:
     """What a later call needs to repeat this plan's orders."""
-    assert plan.query_order is not None and plan.key_order is not None
-    dtype = torch.int16 if plan.key_order.shape[2] < 2**15 * min(plan.block_size[0], plan.summary_size) else torch.int32
-    sides = ((plan.query_order, plan.block_size[0]), (plan.key_order, plan.summary_size))
-    return Groups(*((inverse(order) // size).to(dtype) for order, size in sides))
+
+    def groups(order: Any, size: int) -> torch.Tensor:
+        return (inverse(order) // size).to(torch.int16 if order.shape[2] <= 2**15 * size else torch.int32)
+
+    return Groups(groups(plan.query_order, plan.block_size[0]), groups(plan.key_order, plan.summary_size))
 
 
 def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: BlockPlan) -> dict[str, Any]:

@@ -29,16 +29,15 @@ def refine_in_parts(
         return plan
     step = max(4 * _elements_at_once(request.q.device) // (heads // key_heads * tokens * size), 1)
     with without_autocast(request.q.device):
-        samples = [
-            [refine(*_part(request, plan, sample, first, first + step)) for first in range(0, key_heads, step)]
+        parts = [
+            refine(*_part(request, plan, sample, first, first + step))
             for sample in range(batch)
+            for first in range(0, key_heads, step)
         ]
-    fields = dict(samples[0][0])
+    fields = dict(parts[0])
     for name, value in fields.items():
         if isinstance(value, torch.Tensor):
-            fields[name] = torch.cat([part[name] for parts in samples for part in parts], dim=1)[0].unflatten(
-                0, (batch, -1)
-            )
+            fields[name] = torch.cat([part[name][0] for part in parts]).unflatten(0, (batch, -1))
     return replace(plan, **fields)
 
 

@@ -62,7 +62,7 @@ class Survey(NamedTuple):
         # A summary errs by as much as it weighs, times how unlike each other its keys are.
         log_mass, unlikeness = keys.counts.log(), torch.ones_like(keys.counts)
         if key_metric is not None:
-            log_mass, unlikeness = log_mass + _hidden_log_mass(keys.variances), keys.variances**KEY_POWER
+            log_mass, unlikeness = log_mass + _hidden_log_mass(keys.variances), keys.variances
         # Query heads that share their keys go side by side.
         query_means = queries.means.unflatten(0, (len(log_mass), -1)).flatten(1, 2)
         mass = torch.baddbmm(log_mass[:, None], query_means, keys.means.mT, alpha=request.scale).softmax(dim=2)
@@ -72,9 +72,6 @@ class Survey(NamedTuple):
         if group < k_block:
             priority = in_blocks(priority, k_block // group).sum(dim=3)
         return cls(queries, keys, values, priority)
-
-
-KEY_POWER = 0.75
 
 
 def _hidden_log_mass(variance: torch.Tensor) -> torch.Tensor:
