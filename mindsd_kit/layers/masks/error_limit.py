@@ -11,8 +11,8 @@ from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.layers.masks.survey import Survey
 from mindsd_kit.plan import BlockPlan
 
-_LEVELS = 10  # budgets that are tried, from the plan's own up to every block
-_STANDARD_ERRORS = 1.0  # added to an estimate before it is held against the limit
+_LEVELS = 12  # budgets that are tried, from the plan's own up to every block
+_STANDARD_ERRORS = 0.5  # added to an estimate before it is held against the limit
 _UNIFORM_SHARE = 0.25  # of the rows, drawn without regard to their expected error
 _LOWEST_LOGIT = -60.0  # Lower ones would make subnormal weights, which are slow.
 _RANKED_ROWS = 16  # query blocks whose priorities mark out the budgets
@@ -38,9 +38,12 @@ def meet_limit(request: Request, plan: BlockPlan, survey: Survey) -> dict[str, A
     norm = (exact.square().sum(dim=3) * weights[..., None]).mean(dim=1).clamp(min=1e-30)
     estimate = errors.mean(dim=1) / norm
     bound = estimate + errors.std(dim=1, correction=0) / norm * (_STANDARD_ERRORS / math.sqrt(rows))
-    share, error = _first_within(request.max_error, bound.sqrt(), ladder.shares, estimate.sqrt())
+    # Where single keys dominate, a few rows can be far off, and none of them drawn. So allow for one more row as bad
+    # as the worst at the lowest level, to the extent that blocks are still skipped.
+    bound += errors[..., :1].amax(dim=1) / (rows * norm) * ladder.remaining(thresholds[:, 0])
+    share, error = _first_within(request.max_error**2, bound, ladder.shares, estimate)
     mask = (kept | (priority >= ladder.threshold(share)[..., None])) & real_blocks
-    return {"block_mask": mask[None], "error": error.mT, "exact_rows": rows}
+    return {"block_mask": mask[None], "error": error.sqrt().mT, "exact_rows": rows}
 
 
 class _Ladder:
@@ -59,6 +62,12 @@ class _Ladder:
     def threshold(self, shares: torch.Tensor) -> torch.Tensor:
         index = ((shares * self._count).ceil().long() - 1).clamp(0, self._ranked.shape[1] - 1)
         return self._ranked.gather(1, index).masked_fill(shares <= 0, math.inf).masked_fill(shares >= 1, -math.inf)
+
+    def remaining(self, thresholds: torch.Tensor) -> torch.Tensor:
+        """For `[heads, levels, 1]` thresholds, the share of the skipped priority that stays below each."""
+        ranked = self._ranked.clamp(min=0)[:, None]
+        below = (ranked * (ranked < thresholds)).sum(dim=2)
+        return below / below[:, :1].clamp(min=1e-30)
 
 
 def _draw_rows(survey: Survey, rows: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -138,7 +147,7 @@ def _first_within(
     above = ((bound > limit) * (index + 1)).amax(dim=1, keepdim=True)
     below = (above - 1).clamp(min=0)
     high, low = bound.gather(1, below), bound.gather(1, above)
-    # Error falls ever more slowly, so a straight line between two levels is on the safe side.
+    # The squared error falls ever more slowly, so a straight line between two levels is on the safe side.
     along = ((high - limit) / (high - low)).nan_to_num(nan=1).clamp(0, 1)
     estimate = estimate.nan_to_num(nan=0, posinf=0)
     share, error = (torch.lerp(x.gather(1, below), x.gather(1, above), along) for x in (shares, estimate))
