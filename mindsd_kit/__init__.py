@@ -9,11 +9,24 @@ from mindsd_kit.errors import MindsdError
 if TYPE_CHECKING:
     from mindsd_kit import layers
     from mindsd_kit.config import Config, load_config
+    from mindsd_kit.measure.comparing import compare
+    from mindsd_kit.measure.tuning import tune
     from mindsd_kit.patching import patch, unpatch
     from mindsd_kit.runtime import Report, SparseAttention
 
 __version__ = "0.1.0"
-__all__ = ["Config", "MindsdError", "Report", "SparseAttention", "layers", "load_config", "patch", "unpatch"]
+__all__ = [
+    "Config",
+    "MindsdError",
+    "Report",
+    "SparseAttention",
+    "compare",
+    "layers",
+    "load_config",
+    "patch",
+    "tune",
+    "unpatch",
+]
 
 # Imported on first use, so that `mindsd --help` does not wait for torch.
 _HOMES = {
@@ -23,6 +36,8 @@ _HOMES = {
     "SparseAttention": "runtime",
     "patch": "patching",
     "unpatch": "patching",
+    "compare": "measure.comparing",
+    "tune": "measure.tuning",
 }
 
 if "torch" in sys.modules:  # Then it costs little to register `torch.ops.mindsd_kit` at once.

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from mindsd_kit.cli import bench, generate, verify
+from mindsd_kit.cli import bench, compare, generate, tune, verify
 from mindsd_kit.cli.console import say
 from mindsd_kit.errors import MindsdError
 
@@ -16,6 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate.generate)
+app.command()(compare.compare)
+app.command()(tune.tune)
 app.command()(bench.bench)
 app.command()(verify.verify)
 

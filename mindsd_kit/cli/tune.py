@@ -1,0 +1,67 @@
+"""`mindsd tune`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from mindsd_kit.cli import flags, measuring
+from mindsd_kit.cli.console import print_result, say
+from mindsd_kit.errors import ArgumentError
+
+
+@flags.with_pipeline_flags
+def tune(
+    shared: flags.PipelineFlags,
+    psnr: Annotated[float, Option(help="The target in dB, against the dense result, for every prompt.")] = 30,
+    prompts: flags.Prompts = None,
+    budget: Annotated[int, Option(help="The most generations to run, from 8 to 200.")] = 40,
+    config: Annotated[str, Option(help="The preset or YAML file to start from. Its other keys are kept.")] = "balanced",
+    output: Annotated[Path, Option(help="The YAML file to write.")] = Path("tuned.yaml"),
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Find the fastest config that meets a PSNR target, and write it as YAML.
+
+    After an interruption, the same command resumes. Exits with 1, and writes no config, if there is no such config.
+    """
+    from mindsd_kit.cli.jobs import read_jobs
+    from mindsd_kit.config import load_config
+
+    base = load_config(config)
+    measuring.check_output(output, (".yaml", ".yml"), overwrite)
+    jobs = read_jobs(shared, prompts)
+    folder = output.with_name(f"{output.name}.state")
+
+    with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
+        from mindsd_kit.cli.pipelines import Source
+        from mindsd_kit.measure.inspection import spread
+        from mindsd_kit.measure.tune_calls import MOST_CALLS
+        from mindsd_kit.measure.tune_state import discard
+        from mindsd_kit.measure.tuning import check_request, run_tuning
+
+        check_request(psnr, budget, base)
+        source = Source(shared, jobs)
+        if len(jobs) > MOST_CALLS:
+            say(f"Drawing on {MOST_CALLS} of the {len(jobs)} rows, spread over the file")
+        calls = [{**source.call_arguments(job), "seed": job.seed} for job in spread(jobs, MOST_CALLS)]
+        if shared.fps is not None and "frame_rate" not in calls[0]:
+            raise ArgumentError(f"--fps {shared.fps:g}: tune writes no video, and this model takes none; leave it out")
+        try:
+            result = run_tuning(measuring.load_runner(source), calls, psnr, budget, base, folder, say)
+        except KeyboardInterrupt:
+            say("Interrupted. Run the same command to resume.")
+            raise Exit(130) from None
+
+    if result.met:
+        result.save(output, overwrite=overwrite)
+    ending = f"Wrote {output}" if result.met else "No config was written."
+    if result.outcome in ("missed", "unconfirmed"):
+        ending += f" The measurements stay in {folder}, for a run with another --psnr or --budget."
+    else:
+        discard(folder)
+    print_result(f"{result}\n{ending}", {"output": str(output) if result.met else None, **result.to_dict()}, as_json)
+    if not result.met:
+        raise Exit(1)

@@ -1,0 +1,73 @@
+"""Short digests that tell whether a saved search still belongs to this pipeline and these calls."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+_VALUES_PER_TENSOR = 64  # Hashing all of a large model's weights would take minutes.
+_ADAPTER_SETTINGS = ("scaling", "_active_adapter", "_disable_adapters")  # of peft's layers
+
+
+def digest(value: object) -> str:
+    hashed = hashlib.sha256()
+    for piece in _pieces(value):
+        hashed.update(len(piece).to_bytes(8, "little") + piece)
+    return hashed.hexdigest()[:16]
+
+
+def pipeline_digest(pipe: Any) -> str:
+    parts = {name: _component(getattr(part, "_orig_mod", part)) for name, part in pipe.components.items()}
+    return digest([type(pipe).__name__, _settings(pipe), parts])
+
+
+def _component(part: Any) -> object:
+    if not isinstance(part, torch.nn.Module):
+        return [type(part).__name__, _settings(part)]
+    weights = {name: (tensor.shape, tensor.dtype, _some_values(tensor)) for name, tensor in part.named_parameters()}
+    adapters = [vars(module)[name] for module in part.modules() for name in _ADAPTER_SETTINGS if name in vars(module)]
+    return [type(part).__name__, _settings(part), weights, adapters]
+
+
+def _settings(part: object) -> dict[str, object]:
+    config = getattr(part, "config", None)
+    return {key: value for key, value in config.items() if key[0] != "_"} if isinstance(config, Mapping) else {}
+
+
+def _some_values(weight: torch.Tensor) -> torch.Tensor | None:
+    values = weight.data
+    if values.is_meta or type(values) is not torch.Tensor:  # offloaded or quantised
+        return None
+    return values.flatten()[:: values.numel() // _VALUES_PER_TENSOR + 1].cpu()
+
+
+def _pieces(value: object) -> Iterator[bytes]:
+    if isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])))
+    elif isinstance(value, list | tuple):
+        yield b"%d items" % len(value)
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, torch.Generator):
+        yield from _pieces(value.get_state())
+    elif isinstance(value, torch.Tensor):
+        yield repr((value.shape, value.dtype)).encode()
+        yield (
+            value.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
+    elif isinstance(value, np.ndarray | Image.Image):
+        array = np.asarray(value)
+        yield repr((array.shape, array.dtype)).encode()
+        yield array.tobytes()
+    else:  # An address differs from run to run.
+        yield re.sub(r" at 0x[0-9a-f]+>", ">", ascii(value)).encode()

@@ -1,0 +1,88 @@
+"""One call of a pipeline, which can be repeated with the same noise."""
+
+import inspect
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief, suggest
+
+MAX_SEED = 2**63 - 1
+_OUTPUT_TYPES = ("np", "pt", "pil")
+
+
+@dataclass(frozen=True)
+class PipelineCall:
+    arguments: Mapping[str, Any]
+    seed: int  # of the generator, unless the arguments have one, and of torch's global generators
+
+    @classmethod
+    def read(cls, pipe: Any, given: Mapping[str, Any], default_seed: int = 0) -> Self:
+        """From the pipeline's keyword arguments, and perhaps a `seed`."""
+        arguments = dict(given)
+        seed = arguments.pop("seed", None)
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+            raise ArgumentTypeError(f"seed={brief(seed)} must be a whole number")
+        if seed is not None and not 0 <= int(seed) <= MAX_SEED:
+            raise ArgumentError(f"seed={brief(seed)} must be from 0 to {MAX_SEED}")
+        if seed is not None and arguments.get("generator") is not None:
+            raise ArgumentError(f"seed={seed} and generator both choose the noise; pass one of them")
+        if arguments.get("output_type", "np") not in _OUTPUT_TYPES:
+            raise ArgumentError(
+                f"output_type={brief(arguments['output_type'])} gives no pixels to measure; "
+                f"leave it out, or choose from: {', '.join(_OUTPUT_TYPES)}"
+            )
+        signature = inspect.signature(pipe)
+        for name in arguments:
+            if not _takes(pipe, name):
+                raise ArgumentError(
+                    f"{type(pipe).__name__} takes no {brief(name)}; {suggest(name, signature.parameters)}"
+                )
+        call = cls(arguments, default_seed if seed is None else int(seed))
+        try:
+            signature.bind(**call.fresh_arguments(pipe))
+        except TypeError as error:
+            raise ArgumentError(f"{type(pipe).__name__} cannot be called: {error}") from None
+        return call
+
+    def with_seed(self, seed: int) -> Self:
+        """The same job from other noise."""
+        return type(self)({k: v for k, v in self.arguments.items() if k not in ("generator", "latents")}, seed)
+
+    def fresh_arguments(self, pipe: Any) -> dict[str, Any]:
+        """Copies, since a pipeline advances its generator and may write to its latents."""
+        arguments = {name: _copy(value) for name, value in self.arguments.items()}
+        if arguments.get("generator") is None and _takes(pipe, "generator"):
+            arguments["generator"] = torch.Generator().manual_seed(self.seed)
+        if "seed" in inspect.signature(pipe).parameters:
+            arguments["seed"] = self.seed
+        if _takes(pipe, "output_type"):
+            arguments.setdefault("output_type", "np")
+        return arguments
+
+    def summary(self) -> dict[str, Any]:
+        """The arguments that are plain text or numbers, for a record."""
+        plain = {name: value for name, value in self.arguments.items() if isinstance(value, str | int | float)}
+        return plain if self.arguments.get("generator") is not None else {**plain, "seed": self.seed}
+
+
+def _takes(pipe: Any, name: str) -> bool:
+    parameters = inspect.signature(pipe).parameters
+    # diffusers' own **kwargs swallow what they do not know.
+    is_stock = type(pipe).__call__.__module__.startswith("diffusers.")
+    return name in parameters or (not is_stock and any(each.kind is each.VAR_KEYWORD for each in parameters.values()))
+
+
+def _copy(value: object) -> object:
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_copy, value))
+    return value

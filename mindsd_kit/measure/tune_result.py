@@ -1,0 +1,140 @@
+"""What `tune` found, as a summary, as JSON and as commented YAML."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from mindsd_kit.config import Config
+from mindsd_kit.measure.output_files import save_text
+from mindsd_kit.measure.tune_search import LEAST_SPEED_UP, Outcome, Trial, speed_up
+from mindsd_kit.measure.tune_space import Point
+from mindsd_kit.measure.wording import aligned, counted, decibels, json_ready, one_line
+
+_MEANINGS = {
+    "method": "how blocks are chosen",
+    "sparsity": "the share of key blocks skipped; with max_error, the most that a head may skip",
+    "max_error": "each head skips only what keeps its relative error below this; null is no limit",
+    "dense_first_steps": "early steps that stay exact",
+    "dense_last_steps": "late steps that stay exact",
+    "dense_first_layers": "early layers that stay exact",
+    "cache": "a step that changes less than the threshold reuses an earlier one; null is no cache",
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The result of a search. Prints as a short table. Unless the target was `met`, `config` is dense."""
+
+    outcome: Outcome
+    config: Config
+    target: float
+    budget: int
+    notes: tuple[str, ...]
+    _pipeline: str = field(repr=False)
+    _environment: dict[str, Any] = field(repr=False)
+    generations: int = 0
+    _calls: tuple[dict[str, Any], ...] = field(default=(), repr=False)
+    _trials: tuple[Trial, ...] = field(default=(), repr=False)
+    _winner: Point | None = field(default=None, repr=False)
+
+    @property
+    def met(self) -> bool:
+        return self.outcome == "met"
+
+    @property
+    def speed_up(self) -> float | None:
+        """Of denoising, over all the calls that the config ran on."""
+        return speed_up(self._trials_of(self._winner)) if self.met else None
+
+    @property
+    def psnr(self) -> float | None:
+        """The lowest on the calls of the search."""
+        return min((trial.psnr for trial in self._trials_of(self._winner) if not trial.is_check), default=None)
+
+    @property
+    def check_psnr(self) -> float | None:
+        """The lowest on the calls that were held out."""
+        return min((trial.psnr for trial in self._trials_of(self._winner) if trial.is_check), default=None)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the config as YAML, with what was measured in comments."""
+        save_text(path, "\n".join([*self._yaml_heading(), *self._yaml_keys(), ""]), overwrite)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, which has no infinity: the PSNR of an identical result is None."""
+        names = ("outcome", "met", "target", "speed_up", "psnr", "check_psnr", "generations", "budget", "notes")
+        return json_ready(
+            {
+                **{name: getattr(self, name) for name in names},
+                "message": self._verdict(),
+                "config": self.config.to_dict(),
+                "calls": self._calls,
+                "trials": [{**trial._asdict(), "point": trial.point._asdict()} for trial in self._trials],
+                "environment": self._environment,
+            }
+        )
+
+    def __str__(self) -> str:
+        config = [("config", str(self._winner))] if self.met else []
+        return f"{self._verdict()}\n{aligned([*config, *self._rows()])}"
+
+    def _trials_of(self, point: Point | None) -> list[Trial]:
+        return [trial for trial in self._trials if trial.point == point]
+
+    def _verdict(self) -> str:
+        target = f"{self.target:g} dB"
+        if self.outcome == "met":
+            return f"The target of {target} is met, at {self.speed_up:.2f}× the speed of dense denoising."
+        if self.outcome == "missed":
+            lowest = [min(trial.psnr for trial in self._trials_of(each.point)) for each in self._trials]
+            best = max(score for score in lowest if score < math.inf)
+            return (
+                f"The target of {target} cannot be met: the closest config that skipped anything reached "
+                f"{best:.1f} dB. Lower the target, or raise the budget."
+            )
+        if self.outcome == "unconfirmed":
+            return (
+                f"The target of {target} is not met: some faster configs reached it on a few calls, but none passed "
+                "a check on held-out calls. Lower the target, or raise the budget."
+            )
+        if not self._trials:
+            return "Nothing is faster than dense: this pipeline can skip nothing at this size."
+        return (
+            f"Nothing is faster than dense: no config that reached {target} gained {LEAST_SPEED_UP - 1:.0%} or more. "
+            "Lower the target, or tune at a larger size."
+        )
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        for label, is_check in (("search", False), ("held-out check", True)):
+            if scores := [trial.psnr for trial in self._trials_of(self._winner) if trial.is_check == is_check]:
+                yield label, f"{decibels(min(scores))} or more on {counted(len(scores), 'call')}"
+        if failed := sum(trial.is_check and trial.psnr < self.target for trial in self._trials):
+            yield "failed checks", f"{counted(failed, 'earlier config')} fell short on a held-out call"
+        yield "generations", f"{self.generations} of {self.budget}"
+        yield from (("note", note) for note in self.notes)
+
+    def _yaml_heading(self) -> Iterator[str]:
+        facts = self._environment
+        lines = [
+            f"Tuned by mindsd-kit {facts['mindsd_kit']} for {self._pipeline}: {facts['devices']}, {facts['dtype']}.",
+            self._verdict(),
+            *aligned(list(self._rows())).split("\n"),
+        ]
+        for trial in sorted(self._trials_of(self._winner), key=lambda trial: trial.call):
+            call = ", ".join(f"{name}={one_line(value, 60)}" for name, value in self._calls[trial.call].items())
+            lines.append(f"  {'check ' if trial.is_check else 'search'}  {decibels(trial.psnr)}  {call}")
+        lines.append("Other prompts may fall short. Tune again for another model, size, step count or device.")
+        return (f"# {one_line(line)}" for line in lines)
+
+    def _yaml_keys(self) -> Iterator[str]:
+        defaults = Config().to_dict()
+        for key, value in self.config.to_dict().items():
+            first, *nested = yaml.safe_dump({key: value}, sort_keys=False).splitlines()
+            matters = key in _MEANINGS and (self.config.method != "dense" or key == "cache")
+            if matters or key == "version" or value != defaults[key]:
+                yield f"{first:<24}  # {_MEANINGS[key]}" if key in _MEANINGS else first
+                yield from nested

@@ -1,0 +1,96 @@
+import math
+
+import pytest
+
+from mindsd_kit import load_config
+from mindsd_kit.measure.tune_search import Measurement, Search, search_calls
+from mindsd_kit.measure.tune_space import Point, Space
+from tests.support.made_up_models import MadeUpModel
+
+BASE = load_config({"sparsity": 0.8, "dense_first_steps": "20%", "dense_first_layers": 1})
+PLAIN = Space(BASE, steps=20, layers=30, cacheable=False)
+DISTILLED = Space(BASE, steps=4, layers=4, cacheable=True)
+
+
+def run(model, target=30, budget=40):
+    search = Search(model.space, target, budget, model)
+    return (*search.run(), search.trials)
+
+
+@pytest.mark.parametrize("space", [PLAIN, DISTILLED], ids=["plain", "distilled"])
+@pytest.mark.parametrize("traits", [{}, {"fragility": 3, "cache_harm": 3}, {"fragility": 0.3, "attention": 0.4}])
+def test_it_comes_within_a_tenth_of_the_best_of_all_configs(space, traits):
+    model = MadeUpModel(space, **traits)
+    outcome, winner, _ = run(model)
+    assert outcome == "met"
+    assert model.truth(winner).psnr >= 30
+    assert model.truth(winner).seconds <= 1.1 * model.best_seconds(30)
+
+
+@pytest.mark.parametrize("budget", [8, 9, 13, 24, 60])
+def test_the_budget_holds_and_the_check_is_on_calls_that_the_search_never_saw(budget):
+    model = MadeUpModel(PLAIN, offsets=(1, -1, 0, -2, 2), jitter=0.03)
+    outcome, winner, trials = run(model, budget=budget)
+    assert outcome == "met"
+    assert len(set(model.log)) == len(model.log) <= budget
+    checked = {trial.call for trial in trials if trial.point == winner and trial.is_check}
+    assert checked
+    assert {trial.point for trial in trials if trial.call in checked} == {winner}
+    assert {trial.call for trial in trials if trial.point == winner and trial.psnr >= 30} == {c for c, *_ in model.log}
+
+
+def test_after_a_failed_check_a_safer_config_must_pass_that_call_and_new_ones():
+    hard = search_calls(40)
+    model = MadeUpModel(PLAIN, offsets=(*[0] * hard, -6, *[0] * 20))
+    outcome, winner, trials = run(model)
+    [failure] = [trial for trial in trials if trial.is_check and trial.psnr < 30]
+    assert (outcome, failure.call) == ("met", hard)
+    assert model.truth(winner).psnr >= 36
+    assert min(trial.call for trial in trials if trial.point == winner and trial.is_check) > hard
+
+
+def test_a_config_that_passes_no_check_is_never_the_answer():
+    model = MadeUpModel(PLAIN, offsets=(0, *[-60] * 20))
+    assert run(model, budget=16)[:2] == ("unconfirmed", None)
+
+
+def test_a_target_out_of_reach():
+    model = MadeUpModel(PLAIN, fragility=1000)
+    outcome, winner, trials = run(model)
+    assert (outcome, winner) == ("missed", None)
+    assert max(trial.psnr for trial in trials) > max(model.truth(point).psnr for point in PLAIN.points) - 6
+
+
+def test_nothing_is_faster_where_planning_costs_more_than_it_saves():
+    assert run(MadeUpModel(PLAIN, planning=1.2))[:2] == ("not_faster", None)
+
+
+def test_the_cache_alone_wins_where_sparse_attention_is_slow():
+    outcome, winner, _ = run(MadeUpModel(DISTILLED, planning=3))
+    assert outcome == "met"
+    assert (DISTILLED.config(winner).method, DISTILLED.config(winner).cache.threshold) == ("dense", winner.cache)
+
+
+def test_lucky_timings_of_identical_results_are_no_gain():
+    search = Search(
+        DISTILLED, 30, 20, lambda _call, point, _check: Measurement(math.inf, 1.0 if point is None else 0.5)
+    )
+    assert search.run() == ("not_faster", None)
+
+
+def test_it_can_start_from_the_extremes():
+    space = Space(load_config(BASE, max_error=0, sparsity=1), steps=4, layers=4, cacheable=False)
+    outcome, _, trials = run(MadeUpModel(space), budget=12)
+    assert (outcome, trials[0].point) == ("met", space.start)
+
+
+def test_the_space_has_no_two_points_that_run_alike():
+    alike = {
+        (point.max_error, point.sparsity, DISTILLED.dense_shares(point), point.cache) for point in DISTILLED.points
+    }
+    assert len(alike) == len(DISTILLED.points)
+    assert DISTILLED.start in DISTILLED.points
+    assert DISTILLED.config(DISTILLED.start) == BASE
+    assert {point.cache for point in PLAIN.points} == {None}
+    assert {point._replace(cache=None) for point in Space(BASE, 4, 0, True).points} == {Point()}
+    assert {point.dense_first_steps for point in Space(BASE, None, 4, False).points} == {0}

@@ -1,0 +1,40 @@
+"""A cheap stand-in for generating: formulas for time and PSNR, unlike those that the search assumes."""
+
+import math
+import random
+import zlib
+from dataclasses import dataclass, field
+
+from mindsd_kit.measure.tune_search import Measurement
+
+
+@dataclass
+class MadeUpModel:
+    space: object
+    attention: float = 0.7  # its share of the time
+    planning: float = 0.1  # as a share of dense attention
+    fragility: float = 1.0
+    cache_harm: float = 1.0
+    offsets: tuple[float, ...] = (0.0,)  # dB for each call, in a cycle
+    jitter: float = 0.0
+    log: list = field(default_factory=list)
+
+    def truth(self, point):
+        first, last, layers = self.space.dense_shares(point)
+        skipped = min(point.sparsity, 1 - math.exp(-9 * (1 if point.max_error is None else point.max_error)))
+        error = -math.log(1 - skipped) / 9
+        weight = ((1 - first) ** 4 - last**4 + 0.2 * (1 - first - last) * (last == 0)) * (1 - layers)
+        cached = min(0.6, max(0, 3 * ((point.cache or 0) - 0.04)))
+        square = weight * (0.3 * self.fragility * error) ** 2 + (0.25 * self.cache_harm * cached**1.5) ** 2
+        saved = self.attention * (1 - first - last) * (1 - layers) * (skipped - self.planning) * (point.sparsity > 0)
+        return Measurement(-10 * math.log10(square) if square else math.inf, (1 - saved) * (1 - cached))
+
+    def __call__(self, call, point, is_check):
+        self.log.append((call, point, is_check))
+        psnr, seconds = (math.inf, 1.0) if point is None else self.truth(point)
+        noise = random.Random(zlib.crc32(repr((call, point)).encode()))
+        psnr += self.offsets[call % len(self.offsets)] + noise.gauss(0, 10 * self.jitter)
+        return Measurement(psnr, seconds * math.exp(noise.gauss(0, self.jitter)))
+
+    def best_seconds(self, psnr):
+        return min(found.seconds for found in map(self.truth, self.space.points) if found.psnr >= psnr)
