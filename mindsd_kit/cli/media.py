@@ -105,6 +105,7 @@ def _write_mp4(pixels: np.ndarray, path: Path, fps: float) -> None:
         pix_fmt_out="yuv444p" if height % 2 or width % 2 else "yuv420p",
         input_params=["-r", str(fps)],  # The `fps` argument is rounded to two decimals.
         output_params=["-f", "mp4"],
+        ffmpeg_log_level="error",
     )
     # The writer may not report an ffmpeg that failed, as on a full disk, so the frames are counted instead.
     with contextlib.suppress(OSError), contextlib.closing(writer):
