@@ -59,7 +59,8 @@ def sample(model, attention, video, reference, text, steps=5):
 
 if __name__ == "__main__":
     # A preset's name or a YAML path works too. One instance serves all layers.
-    attention = mindsd_kit.SparseAttention({"sparsity": 0.8, "dense_first_steps": "20%", "min_tokens": 1024})
+    config = {"sparsity": 0.8, "max_error": 0.1, "dense_first_steps": "20%", "min_tokens": 1024}
+    attention = mindsd_kit.SparseAttention(config)
     noise, reference = torch.randn(1, 5, 16, 20, CHANNELS), torch.randn(1, 1, 12, 14, CHANNELS)
     video = sample(DiT(attention), attention, noise, reference, text=torch.randn(1, 32, WIDTH))
     print(attention.report())

@@ -44,6 +44,7 @@ def test_own_model():
     variables = examples.run("own_model")
     report = variables["attention"].report()
     assert (report.sparse_calls, report.dense_calls) == (12, {"dense_first_steps": 3})
+    assert report.error <= 0.1
     assert variables["video"].shape == variables["noise"].shape
     assert variables["video"].isfinite().all()
 

@@ -9,6 +9,7 @@ import torch
 from mindsd_kit.backends.dense import dense_attention
 from mindsd_kit.backends.first_use import Sampler
 from mindsd_kit.config import Config
+from mindsd_kit.layers.masks.methods import ADAPTIVE
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.runtime import schedule
 from mindsd_kit.runtime.engine import Engine
@@ -16,8 +17,8 @@ from mindsd_kit.runtime.schedule import Layer, Settings
 
 logger = logging.getLogger("mindsd_kit")
 
-# Enough blocks that some are skipped. Kernels are not specialised on the length.
-_LAYOUT = TokenLayout((Span(16), Span.of_grid((5, 16, 16))))
+# Enough blocks that some are skipped, with an even and an odd number of tokens.
+_LAYOUTS = [TokenLayout((Span(text), Span.of_grid((5, 16, 16)))) for text in (16, 17)]
 _DENSE_TOKENS = 128
 
 
@@ -41,28 +42,34 @@ def warm_up(config: Config, shape: Shape, model: str | None = None) -> None:
     """Make each kind of call that `config` has for `model`, or for any model, on an engine of its own."""
     started, device = time.perf_counter(), shape.device
     draw = Sampler(device, autocast_dtype(shape.dtype, device))
-    q, k, v = draw.send(*(draw.normal(1, _LAYOUT.length, shape.heads, shape.head_size) for _ in range(3)))
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # stored as projections are: Triton specialises on strides
     engine, scale = Engine(config.model_copy(update={"min_tokens": 0})), shape.head_size**-0.5
+
+    def inputs(tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        q, k, v = draw.send(*(draw.normal(1, tokens, shape.heads, shape.head_size) for _ in range(3)))
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # stored as projections are
 
     accelerators = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(accelerators, device_type="cuda"):  # A registered method may draw numbers.
-        for number, settings in enumerate(_sparse_settings(config, model)):
-            engine.attend(q, k, v, _LAYOUT, Layer(model or "transformer", number, None), settings, scale)
-    q, k, v = (x[:, :, :_DENSE_TOKENS] for x in (q, k, v))
-    dense_attention(q, k, v, scale, **engine.dense_options())
+        # Triton compiles anew for a stride that is no multiple of 16. With some head sizes, the length decides that.
+        for layout in _LAYOUTS if shape.head_size % 16 else _LAYOUTS[:1]:
+            q, k, v = inputs(layout.length)
+            for number, settings in enumerate(_sparse_settings(config, model)):
+                engine.attend(q, k, v, layout, Layer(model or "transformer", number, None), settings, scale)
+    dense_attention(*inputs(_DENSE_TOKENS), scale, **engine.dense_options())
     logger.info(
         "warmed up %d heads of size %d in %s on %s in %.2f s",
-        *(shape.heads, shape.head_size, q.dtype, device, time.perf_counter() - started),
+        *(shape.heads, shape.head_size, draw.dtype, device, time.perf_counter() - started),
     )
 
 
 def _sparse_settings(config: Config, model: str | None) -> list[Settings]:
-    """One for each method and set of options. The sparsity changes a plan, but not the kernel that runs it."""
+    """One for each method and set of options, with or without an error limit. Their numbers change only the plan."""
     rules = [rule for rule in config.rules if model is None or rule.model in (None, model)]
-    found: list[Settings] = []
+    found: dict[tuple[str, str, bool], Settings] = {}
     for chosen in ([], *([rule] for rule in rules)):
         settings = schedule.apply_rules(config, chosen)
-        if settings.method != "dense" and all(settings._replace(sparsity=x.sparsity) != x for x in found):
-            found.append(settings)
-    return found
+        # `auto` depends on the length, and a request's may be long enough for all that `adaptive` does.
+        for method in ADAPTIVE if settings.method == "auto" else [settings.method]:
+            kind = method, repr(settings.options), settings.max_error is None
+            found.setdefault(kind, settings._replace(method=method))
+    return [settings for settings in found.values() if settings.method != "dense"]

@@ -60,6 +60,31 @@ def test_after_warmup_a_request_meets_no_new_kernel_or_check(name, kernel):
     assert (kernel.variants, first_use._verdicts) == (variants, verdicts)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it gives the Triton back end CPU tensors")
+@pytest.mark.parametrize("name", ["wan", "flux"])
+def test_after_warmup_triton_has_nothing_new_to_specialise_on(name, monkeypatch):
+    launch = pytest.importorskip("mindsd_kit.backends.triton.launch")
+    unspecialised, variants = pytest.importorskip("mindsd_kit.backends.triton.kernel")._SIZES, set()
+
+    def specialisation(key, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.data_ptr() % 16 == 0
+        return (value == 1, value % 16 == 0) if key.endswith("stride") else value
+
+    def record(*call):
+        arguments = launch.kernel_arguments(*call, "sm_90")[1]
+        variants.add(tuple((key, specialisation(key, x)) for key, x in arguments.items() if key not in unspecialised))
+        cpu.attend(*call)
+
+    monkeypatch.setattr(launch, "launch", record)
+    job, _ = families.build(name)
+    handle = patch(job.pipe, CONFIG, backend="triton", rules=[{"layers": 1, "method": "window"}])
+    handle.warmup()
+    compiled = set(variants)
+    job(num_inference_steps=2)
+    assert (handle.report().backend, variants) == ("triton", compiled)
+
+
 def test_warmup_leaves_the_report_the_step_and_the_generator_alone(generator):
     job, _ = families.build("wan")
     handle = patch(job.pipe, CONFIG, method="random", dense_first_steps=2)
@@ -93,7 +118,7 @@ def test_warmup_runs_the_methods_of_rules_once_and_only_for_their_model(generato
     assert not kernel.variants
     rules = [{"model": "transformer_2", "steps": step, "method": "random", "sparsity": step / 4} for step in range(3)]
     patch(job.pipe, {"method": "dense", "rules": rules}).warmup()
-    assert generator.call_count == 1
+    assert generator.call_count == 2  # one model and one method, at an even and an odd length
 
 
 def test_warmup_follows_the_dtype_and_autocast(kernel):

@@ -52,6 +52,20 @@ def test_protected_references_are_exact():
     assert oracle.error(out, expected) > 0.1
 
 
+@pytest.mark.parametrize("method", ["adaptive", "rainfusion", "ada_bsa"])
+def test_a_rule_sets_an_error_limit_that_holds_with_references(method, tmp_path):
+    path = tmp_path / "my.yaml"
+    path.write_text(f"method: {method}\nsparsity: 0.9\nmin_tokens: 0\nrules:\n  - {{layers: 1, max_error: 0.02}}\n")
+    q, k, v = oracle.clustered_qkv(2, 2, TOKENS, kv_heads=1, spread=0.5)
+    real = torch.arange(TOKENS) >= torch.tensor([[0], [20]])
+    attention, dense = SparseAttention(path), oracle.attention(q, k, v, real[:, None, None])[0]
+    tokens = {"grid": GRID, "references": REFERENCES, "text_len": TEXT, "key_mask": real}
+    free, limited = (oracle.head_errors(attention(q, k, v, layer=layer, **tokens), dense) for layer in range(2))
+    assert limited.max() <= 1.25 * 0.02 < free.max() / 2  # the estimate's margin, as in test_error_limit.py
+    assert attention.report().error == pytest.approx(float(limited.mean()), abs=0.25 * 0.02)
+    assert attention.report().worst_layer.layer == 1
+
+
 @pytest.mark.parametrize(
     ("references", "message"),
     [

@@ -11,7 +11,7 @@ from mindsd_kit import SparseAttention
 from tests.support import examples, oracle
 
 CONFIG = {"sparsity": 0.7, "dense_first_steps": 1, "min_tokens": 0, "strict": True}
-RULES = [{"layers": "60%-100%", "method": "window"}]
+RULES = [{"layers": "60%-100%", "method": "window"}, {"layers": 1, "max_error": 0.05}]
 example = runpy.run_path(examples.FOLDER / "own_model.py")
 
 
@@ -48,6 +48,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     expected, alone = run(*build())
     assert (alone.sparse_calls, alone.dense_calls) == (3, {"dense_first_steps": 3})
+    assert alone.worst_layer.layer == 1
     assert oracle.error(expected, run(*build(method="dense", rules=[]))[0]) > 1e-4
     for sharded in (shard, wrap):
         model, attention = build()
