@@ -8,7 +8,7 @@ import torch
 
 from mindsd_kit.config.schema import CACHE_NEEDS_ONE_PROCESS
 from mindsd_kit.errors import ConfigError
-from mindsd_kit.patching import cache, seam, ulysses
+from mindsd_kit.patching import cache, seam, ulysses, versions
 from mindsd_kit.patching.site import Site
 
 
@@ -20,6 +20,7 @@ def check(target: object, model: Any, site: Site) -> None:
     was_split_by_us = present is not None and present.engine.config.ulysses > 1
     if config.ulysses > 1:
         ulysses.check(model, site.family, config.ulysses, was_split_by_us)
+        versions.require_ulysses()
     if config.cache is not None and ulysses.context_of(model) is not None and not was_split_by_us:
         raise ConfigError(f"cache: {CACHE_NEEDS_ONE_PROCESS}")
 

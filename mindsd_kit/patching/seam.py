@@ -57,7 +57,8 @@ def uninstall(model: torch.nn.Module) -> None:
 
 def _observe_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     site = model._mindsd_site
-    inputs = {**dict(zip(site.forward_parameters, args, strict=False)), **kwargs}
+    # Cut to length, because torch 2.9 compiles `strict=False` as if it were True.
+    inputs = {**dict(zip(site.forward_parameters[: len(args)], args, strict=False)), **kwargs}
     found, timestep = site.family.grids(site.model_config, inputs), inputs.get(site.family.timestep)
     positions = found.detach() if isinstance(found, torch.Tensor) else None
     sides = [side for grid in found for side in grid] if found is not None and positions is None else []

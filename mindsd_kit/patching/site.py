@@ -95,6 +95,8 @@ class Site:
     def attend(self, layer: int, settings: Settings, call: SdpaCall, split: Split) -> torch.Tensor | None:
         """The sparse result. None means dense, and has been counted."""
         tokens, mask = call.query.shape[2], call.attn_mask
+        if mask is not None:  # SDPA broadcasts a mask with fewer axes.
+            mask = mask[(None,) * (4 - mask.ndim)]
         spans = self.family.spans(self._grids or (), tokens)
         is_square = self.family.square_mask and mask is not None and mask.shape[1:] == (1, tokens, tokens)
         if mask is not None and is_square:

@@ -29,6 +29,9 @@ def install(model: torch.nn.Module) -> tuple[str, ...]:
     """Swap the operators in, and say which."""
     modules = swappable(model)
     for module, methods in modules.items():
+        # After collecting attention maps, transformers 4 leaves `forward` on the instance, where it would hide ours.
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
         subclass.apply(module, methods)
         vars(module)[_MARK] = True
     names: dict[subclass.Methods, str] = {_rolling_methods: "roll", _rel_pos_methods: "relative-position attention"}
@@ -58,7 +61,7 @@ def _rolling_methods(base: Any) -> dict[str, Any]:
 
 def _rel_pos_methods(base: Any) -> dict[str, Any]:
     def forward(self: Any, hidden_states: torch.Tensor, output_attentions: bool | None = None) -> Any:
-        needs_probabilities = output_attentions or _recording_attentions() or (self.training and self.dropout)
+        needs_probabilities = output_attentions or _recording_attentions(self) or (self.training and self.dropout)
         if needs_probabilities or not hasattr(self, _MARK):
             return base.forward(self, hidden_states, output_attentions)
         tables = (self.rel_pos_h, self.rel_pos_w)
@@ -67,9 +70,11 @@ def _rel_pos_methods(base: Any) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def _recording_attentions() -> bool:
-    """Since version 5, transformers collects `output_attentions` with hooks, and does not tell the module."""
-    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
-    if collector is None or torch.compiler.is_compiling():
+def _recording_attentions(module: torch.nn.Module) -> bool:
+    """transformers collects `output_attentions` without telling the module: version 4 with a wrapper, 5 with hooks."""
+    if torch.compiler.is_compiling():
         return False
-    return "attentions" in (collector.get() or ())
+    if "make_capture_wrapper" in getattr(getattr(module.forward, "__code__", None), "co_qualname", ""):
+        return True
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import transformers as t
@@ -21,8 +23,15 @@ _SAM = {
 }
 
 
-def build(name):
+def deepseek_ocr():
+    if not hasattr(t.models, "deepseek_ocr2"):
+        pytest.skip(f"transformers {t.__version__} has no DeepSeek-OCR 2")
     from transformers.models.deepseek_ocr2 import modeling_deepseek_ocr2 as deepseek
+
+    return deepseek.DeepseekOcr2SamVisionEncoder(deepseek.DeepseekOcr2SamVisionConfig(**_SAM))
+
+
+def build(name):
     from transformers.models.got_ocr2.modeling_got_ocr2 import GotOcr2VisionEncoder
 
     model = {
@@ -32,7 +41,7 @@ def build(name):
         "sam": lambda: t.SamVisionModel(t.SamVisionConfig(**_SAM)),
         "sam-eager": lambda: t.SamVisionModel(t.SamVisionConfig(**_SAM, attn_implementation="eager")),
         "got-ocr": lambda: GotOcr2VisionEncoder(t.GotOcr2VisionConfig(**_SAM)),
-        "deepseek-ocr": lambda: deepseek.DeepseekOcr2SamVisionEncoder(deepseek.DeepseekOcr2SamVisionConfig(**_SAM)),
+        "deepseek-ocr": deepseek_ocr,
     }[name]()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)  # Fresh position tables are zero.
@@ -69,6 +78,15 @@ def test_attention_maps_are_still_returned_when_asked_for():
     unpatch(model)
     assert len(attentions) == 2
     torch.testing.assert_close(attentions, model(pixels, output_attentions=True).attentions)
+
+
+def test_a_model_that_has_returned_attention_maps_is_still_swapped():
+    model, pixels = build("sam-eager"), torch.randn(1, 3, 32, 32)
+    model(pixels, output_attentions=True)
+    patch(model)
+    with mock.patch.object(vision, "rel_pos_attention", wraps=vision.rel_pos_attention) as operator:
+        model(pixels)
+    assert operator.call_count == 2
 
 
 def test_a_config_is_refused():

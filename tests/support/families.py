@@ -6,10 +6,13 @@ import diffusers as d
 import torch
 from PIL import Image
 
+from mindsd_kit.patching.versions import has_diffusers
 from tests.support import pipelines
 from tests.support.pipelines import TEXT_LEN, WIDTH, Job
 
 VIDEO, IMAGE, REAL_TEXT = (3, 6, 10), (1, 10, 14), 7
+# Before 0.37, Qwen-Image masks no padding, and fails on a prompt that has some.
+_QWEN_TEXT = REAL_TEXT if has_diffusers("0.37") else TEXT_LEN
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 _ROPE = (4, 6, 6)
 _LTX_VAE = {
@@ -35,8 +38,8 @@ def _text():
     return torch.randn(1, TEXT_LEN, WIDTH)
 
 
-def _mask():
-    return (torch.arange(TEXT_LEN) < REAL_TEXT).long()[None]
+def _mask(real=REAL_TEXT):
+    return (torch.arange(TEXT_LEN) < real).long()[None]
 
 
 def _pixels(grid, space=16, time=4):
@@ -183,8 +186,8 @@ def _qwen_transformer():
 
 def qwen_image():
     pipe = d.QwenImagePipeline(**_absent(), transformer=_qwen_transformer())
-    job = _packed_job(pipe, **_pixels(IMAGE), prompt_embeds_mask=_mask(), true_cfg_scale=1.0)
-    return job, Expected([IMAGE], before=TEXT_LEN, padding=TEXT_LEN - REAL_TEXT)
+    job = _packed_job(pipe, **_pixels(IMAGE), prompt_embeds_mask=_mask(_QWEN_TEXT), true_cfg_scale=1.0)
+    return job, Expected([IMAGE], before=TEXT_LEN, padding=TEXT_LEN - _QWEN_TEXT)
 
 
 def qwen_image_edit():
@@ -193,8 +196,9 @@ def qwen_image_edit():
         base_dim=4, z_dim=4, dim_mult=[1] * 4, num_res_blocks=1, latents_mean=[0.0] * 4, latents_std=[1.0] * 4
     )
     pipe = d.QwenImageEditPipeline(**_absent(vae=vae), processor=None, transformer=_qwen_transformer())
-    job = _packed_job(pipe, **_pixels(IMAGE), prompt_embeds_mask=_mask(), true_cfg_scale=1.0, image=_picture(64, 96))
-    return job, Expected([IMAGE, (1, 4, 6)], before=TEXT_LEN, padding=TEXT_LEN - REAL_TEXT)
+    text = {"prompt_embeds_mask": _mask(_QWEN_TEXT), "true_cfg_scale": 1.0}
+    job = _packed_job(pipe, **_pixels(IMAGE), **text, image=_picture(64, 96))
+    return job, Expected([IMAGE, (1, 4, 6)], before=TEXT_LEN, padding=TEXT_LEN - _QWEN_TEXT)
 
 
 def sd3():
