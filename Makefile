@@ -1,8 +1,11 @@
 # Every target sets up what it needs in .venv. Use `make PYTHON=python3.12 ...` for another Python.
 PYTHON ?= python3
 BIN := .venv/bin
+# The oldest versions take 7 GB, so clones share them.
+OLDEST ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mindsd-kit/oldest
+INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard ops/*)
 
-.PHONY: demo test test-quick lint bench
+.PHONY: demo test test-quick lint bench setup-installs test-installs setup-native test-native setup-oldest test-oldest
 
 demo: .venv/installed
 	$(BIN)/mindsd generate --output demo.mp4 --overwrite
@@ -21,11 +24,35 @@ lint: .venv/installed-dev
 bench: .venv/installed
 	$(BIN)/mindsd bench
 
-.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard ops/*)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+.venv/installed: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch $@ .venv/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# The stages of .ci/full.
+
+setup-installs setup-native: .venv/installed-dev
+
+test-installs: setup-installs
+	$(BIN)/python -m pytest -q -p tests.support.no_skips tests/install
+
+test-native: setup-native
+	$(BIN)/python -m pytest -q -p tests.support.no_skips tests/native
+
+# The project goes in without constraints, as a user's would, and must leave every version as it was.
+setup-oldest:
+	test -x "$(OLDEST)/bin/pip" || $(PYTHON) -m venv "$(OLDEST)"
+	"$(OLDEST)/bin/pip" install --quiet --no-compile --requirement constraints-oldest.txt
+	before=$$("$(OLDEST)/bin/pip" freeze --exclude-editable) \
+		&& "$(OLDEST)/bin/pip" install --quiet --editable ".[plot]" \
+		&& test "$$before" = "$$("$(OLDEST)/bin/pip" freeze --exclude-editable)"
+
+# torch 2.9 comes with a Triton too old for our kernel, and cannot host the tests' pretend NPU.
+test-oldest: setup-oldest
+	"$(OLDEST)/bin/python" -m pytest -q -rfEs --ignore tests/backends/test_triton.py --ignore tests/backends/test_npu.py
