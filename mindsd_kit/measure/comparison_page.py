@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections.abc import Iterable
 from html import escape
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -12,7 +14,7 @@ import yaml
 from mindsd_kit.measure import charts, pictures
 from mindsd_kit.measure.inspection import SAMPLE_ROWS, Inspector, spread
 from mindsd_kit.measure.page_assets import PLAYER, STYLE
-from mindsd_kit.measure.wording import aligned, counted, decibels, one_line
+from mindsd_kit.measure.wording import counted, decibels, one_line
 
 if TYPE_CHECKING:
     from mindsd_kit.measure.comparison import Comparison
@@ -163,16 +165,16 @@ def _masks(inspector: Inspector) -> str:
 
 
 def _details(result: "Comparison", call: dict[str, Any], environment: dict[str, Any]) -> str:
-    def facts(data: dict[str, Any]) -> str:
-        return aligned([(one_line(name), one_line(value)) for name, value in data.items() if value is not None])
+    def facts(title: str, rows: Iterable[tuple[str, object]]) -> str:
+        items = "".join(f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in rows if value is not None)
+        return f"<h3>{title}</h3><dl>{items}</dl>"
 
-    def block(name: str, text: str) -> str:
-        return f"<h3>{name}</h3><pre>{escape(text)}</pre>"
-
+    report = re.findall(r"^( *\S.*?) {2,}(.*)$", str(result.report), re.MULTILINE)
+    config = yaml.safe_dump(result.report.config.to_dict(), sort_keys=False)
     columns = (
-        block("Report", str(result.report)) + block("Call", facts(call)),
-        block("Config", yaml.safe_dump(result.report.config.to_dict(), sort_keys=False)),
-        block("Machine", facts(environment)),
+        facts("Report", report) + facts("Call", call.items()),
+        f"<h3>Config</h3><pre>{escape(config)}</pre>",
+        facts("Machine", environment.items()),
     )
     note = f"Each side was timed once. Warm-up and inspection took {result.warm_up_seconds:.1f} s, and are not counted."
     return _section("Details", note, f'<div class="grid details">{"".join(f"<div>{c}</div>" for c in columns)}</div>')

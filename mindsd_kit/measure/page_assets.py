@@ -22,8 +22,7 @@ section { margin-top: 16px; padding: 20px 24px; }
 .figure b { display: block; color: var(--text); font-size: 26px; line-height: 1.35; letter-spacing: -.02em; }
 .results { --least: 220px; }
 .maps, .details { --least: 300px; gap: 16px 32px; }
-.masks { display: grid; gap: 20px 12px; grid-template-columns: repeat(auto-fill, minmax(150px, 1fr)); }
-.masks figcaption { font-size: 12px; }
+.masks { display: grid; gap: 20px 16px; grid-template-columns: repeat(auto-fill, minmax(210px, 1fr)); }
 figure { margin: 0; }
 figcaption { margin-top: 6px; color: var(--soft); font-size: 13px; }
 figcaption b { color: var(--text); }
@@ -45,6 +44,9 @@ svg polyline { fill: none; stroke: var(--accent); stroke-width: 2; stroke-linejo
 svg circle { fill: var(--warn); }
 svg rect { shape-rendering: crispEdges; }
 svg .dense { fill: var(--line); }
+dl { display: grid; grid-template-columns: fit-content(50%) 1fr; gap: 1px 14px; margin: 0 0 16px; font-size: 13px; }
+dt { color: var(--soft); white-space: pre-wrap; }
+dd { margin: 0; }
 pre { margin: 0 0 16px; font: 12.5px/1.6 ui-monospace, monospace; white-space: pre-wrap; }
 """
 

@@ -47,7 +47,7 @@ class Tuning:
 
     @property
     def speed_up(self) -> float | None:
-        """Of denoising, over all the calls that the config ran on."""
+        """Of denoising, on the calls that were held out."""
         return speed_up(self._trials_of(self._winner)) if self.met else None
 
     @property

@@ -18,6 +18,7 @@ MIN_BUDGET, MAX_BUDGET = 8, 200
 LEAST_SPEED_UP = 1.03  # Less is within the noise of a timing.
 _WORTH_TRYING = 0.002  # an expected saving, as a share of the time
 _USUAL_CALL_DEVIATION = 1.5  # dB
+_DENSE_TIMING_DEVIATION = 0.08  # An error in a call's one dense timing shifts all its speed-ups.
 
 Outcome = Literal["met", "missed", "not_faster", "unconfirmed"]
 
@@ -47,7 +48,9 @@ def search_calls(budget: int) -> int:
 
 
 def speed_up(trials: list[Trial]) -> float:
-    """An identical result gained nothing, however lucky its timing."""
+    """Of one point. Checks count alone: they are timed right after dense, and were not chosen for their timing."""
+    trials = [trial for trial in trials if trial.is_check] or trials
+    # An identical result gained nothing, however lucky its timing.
     seconds = [trial.seconds if trial.psnr < math.inf else trial.dense_seconds for trial in trials]
     return sum(trial.dense_seconds for trial in trials) / sum(seconds)
 
@@ -182,4 +185,4 @@ class Search:
 
     def _log_time(self) -> Belief:
         seen = {key: -math.log(speed_up([trial])) for key, trial in self._trials.items()}
-        return self._time_process.predict(seen, None, 0.03)
+        return self._time_process.predict(seen, None, _DENSE_TIMING_DEVIATION)

@@ -61,6 +61,7 @@ def test_the_page_holds_the_results_and_needs_no_other_file(result, tmp_path):
     assert len(page.frames()) == SMALL["num_frames"]
     assert len(page.pictures("Block mask")) == 2 * LAYERS
     assert page.source.count("<title>layer 3, step 2: error") == 2
+    assert f"<dt>sparse calls</dt><dd>{result.report.sparse_calls}</dd>" in page.source
     assert f"{result.psnr:.1f} dB" in page.text
 
 

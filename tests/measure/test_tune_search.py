@@ -78,6 +78,15 @@ def test_lucky_timings_of_identical_results_are_no_gain():
     assert search.run() == ("not_faster", None)
 
 
+def test_a_busy_machine_during_the_first_dense_run_is_no_gain():
+    model = MadeUpModel(PLAIN, planning=1.2)
+
+    def measure(call, point, is_check):
+        return Measurement(math.inf, 2.0) if (call, point) == (0, None) else model(call, point, is_check)
+
+    assert Search(PLAIN, 30, 20, measure).run()[1] is None
+
+
 def test_it_can_start_from_the_extremes():
     space = Space(load_config(BASE, max_error=0, sparsity=1), steps=4, layers=4, cacheable=False)
     outcome, _, trials = run(MadeUpModel(space), budget=12)
