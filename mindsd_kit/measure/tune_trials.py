@@ -95,12 +95,13 @@ class Trials:
         return Measurement(fidelity.psnr(patched.pixels, reference), patched.seconds.denoising)
 
     def _generate(self, call: PipelineCall, point: Point) -> Generation:
-        # Kernels are compiled for each size and each kind of config.
+        # Kernels are compiled for each size and each kind of config, and torch.compile specialises on the threshold.
         size = [(name, value) for name, value in call.summary().items() if name != "seed" and type(value) is not str]
-        kind = (*size, point.sparsity > 0, point.max_error is None, point.cache is None)
+        kind = (*size, point.sparsity > 0, point.max_error is None, point.cache)
         if kind not in self._warm:
             with self._under(point._replace(dense_first_steps=0, dense_last_steps=0)):
-                self._runner.rehearse(call)
+                # With guidance, the third pass is the first that consults the cache.
+                self._runner.rehearse(call, passes=2 if point.cache is None else 3)
             self._warm.add(kind)
         with self._under(point):
             return require_finite(self._runner.generate(call), "dense" if point == Point() else "patched")
