@@ -63,6 +63,14 @@ class BlockPlan:
         moved: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, torch.Tensor)}
         return replace(self, **moved)
 
+    def orders(self, q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The query order and the key order, spelled out where they are the model's."""
+
+        def spelled(order: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
+            return torch.arange(x.shape[2], device=x.device)[None, None] if order is None else order
+
+        return spelled(self.query_order, q), spelled(self.key_order, k)
+
     def lengths(self, k: torch.Tensor) -> torch.Tensor:
         """`[B]`: the keys that are not padding."""
         return torch.full((len(k),), k.shape[2], device=k.device) if self.key_lengths is None else self.key_lengths

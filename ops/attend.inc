@@ -6,46 +6,80 @@
 static_assert(kTileQueries <= kMaxTileQueries && kTaskQueries % kTileQueries == 0);
 
 template <class T>
-void pack_rows(const mindsd_attention& call, const PackedHead& packed, Range keys, const mindsd_tensor& source,
-               int64_t size, float* target) {
-  const int64_t stride = packed_stride(size), step = source.stride[3];
+void pack_as(const mindsd_attention& call, const PackedHead& packed, Range keys) {
+  auto source = [&](const mindsd_tensor& tensor, int64_t key) {
+    return at<T>(tensor, packed.sample, packed.kv_head, token_at(call.kv_order, packed.sample, packed.kv_head, key));
+  };
   for (int64_t key = keys.begin; key < keys.end; ++key) {
-    const int64_t token = token_at(call.kv_order, packed.sample, packed.kv_head, key);
-    const T* row = at<T>(source, packed.sample, packed.kv_head, token);
-    for (int64_t d = 0; d < size; ++d) target[key * stride + d] = row[d * step].load();
+    const int64_t ahead = std::min(key + kRowsAhead, keys.end - 1);
+    prefetch_row(source(call.k, ahead), call.k.stride[3], call.head_size);
+    prefetch_row(source(call.v, ahead), call.v.stride[3], call.value_size);
+    load_row(source(call.k, key), call.k.stride[3], call.head_size, packed.row(key));
+    load_row(source(call.v, key), call.v.stride[3], call.value_size, packed.row(key) + call.head_size);
   }
-  if (!call.summary_size) return;
-  for (int64_t first = keys.begin; first < keys.end; first += call.summary_size) {
+  const int64_t size = call.head_size + call.value_size;
+  for (int64_t first = keys.begin; call.summary_size && first < keys.end; first += call.summary_size) {
     const int64_t count = std::min(call.summary_size, keys.end - first);
-    float* mean = target + (call.kv_len + first / call.summary_size) * stride;
+    float* mean = packed.row(call.kv_len + first / call.summary_size);
     std::fill_n(mean, size, 0.f);
     for (int64_t key = first; key < first + count; ++key)
-      for (int64_t d = 0; d < size; ++d) mean[d] += target[key * stride + d];
+      for (int64_t d = 0; d < size; ++d) mean[d] += packed.row(key)[d];
     for (int64_t d = 0; d < size; ++d) mean[d] /= count;
   }
 }
 
-template <class T>
-void pack_as(const mindsd_attention& call, const PackedHead& packed, Range keys) {
-  pack_rows<T>(call, packed, keys, call.k, call.head_size, packed.keys);
-  pack_rows<T>(call, packed, keys, call.v, call.value_size, packed.values);
+// Turns scores into unnormalised weights, and returns their sum.
+inline Row exponentiate(Row* scores, int64_t keys, const Row peak) {
+  Row sum = {};
+  for (int64_t key = 0; key < keys; ++key)
+    MINDSD_EACH(i, kTileVectors) sum.part[i] += scores[key].part[i] = exp2(scores[key].part[i] - peak.part[i]);
+  return sum;
 }
 
-// Turns scores into unnormalised weights, and returns the factor by which earlier weights shrink.
-inline Row update_softmax(Row* scores, int64_t keys, Row& maximum, Row& sum) {
-  Row peak = maximum, added = {}, decay;
-  for (int64_t key = 0; key < keys; ++key)
-    for (int i = 0; i < kTileVectors; ++i) peak.part[i] = max(scores[key].part[i], peak.part[i]);
-  for (int64_t key = 0; key < keys; ++key)
-    for (int i = 0; i < kTileVectors; ++i)
-      added.part[i] += scores[key].part[i] = exp2_nonpositive(scores[key].part[i] - peak.part[i]);
-  for (int i = 0; i < kTileVectors; ++i) {
-    decay.part[i] = exp2_nonpositive(maximum.part[i] - peak.part[i]);
-    sum.part[i] = sum.part[i] * decay.part[i] + added.part[i];
-    maximum.part[i] = peak.part[i];
-  }
-  return decay;
+// Weights may reach 2^kHeadroom before the running sums are rescaled, so that they seldom are.
+constexpr float kHeadroom = 4;
+
+inline bool any_above(const Row& a, const Row& b, float margin) {
+  Vec above = {};
+  MINDSD_EACH(i, kTileVectors) above = a.part[i] - b.part[i] > margin ? Vec{} + 1 : above;
+  return sum_lanes(above) > 0;
 }
+
+// Asks for the next chunk a few rows at a time, so that memory works while the arithmetic runs.
+struct Lookahead {
+  const float *const *next, *const *end;
+  int64_t width, rows_per_call;
+
+  void operator()() {
+    for (int64_t row = 0; next < end && row < rows_per_call; ++row, ++next)
+      for (int64_t d = 0; d < width; d += 16) __builtin_prefetch(*next + d, 0, 2);
+  }
+};
+
+struct StoreScores {
+  Row& peak;
+  Lookahead& ahead;
+
+  template <int kRows>
+  void operator()(const Row (&product)[kRows], Row* scores) {
+    MINDSD_EACH(i, kTileVectors) {
+      Vec highest = peak.part[i];
+      MINDSD_EACH(row, kRows) highest = max(scores[row].part[i] = product[row].part[i], highest);
+      peak.part[i] = highest;
+    }
+    ahead();
+  }
+};
+
+struct AddToOutputs {
+  Lookahead& ahead;
+
+  template <int kRows>
+  void operator()(const Row (&product)[kRows], Row* outputs) {
+    MINDSD_EACH(row, kRows) MINDSD_EACH(i, kTileVectors) outputs[row].part[i] += product[row].part[i];
+    ahead();
+  }
+};
 
 // The attention of up to kTaskQueries queries of one head.
 struct QueryTask {
@@ -54,6 +88,8 @@ struct QueryTask {
   int64_t head;
   Range queries;
   Scratch& scratch;
+  const uint8_t* mask_row = at<uint8_t>(call.block_mask, packed.sample, head, queries.begin / call.q_block);
+  int64_t waiting = 0;  // rows in scratch.rows
 
   int64_t count() const { return queries.end - queries.begin; }
   int64_t tiles() const { return ceil_div(count(), kTileQueries); }
@@ -63,10 +99,7 @@ struct QueryTask {
     return tiles + query / kTileQueries * size * kTileQueries + query % kTileQueries;
   }
 
-  bool keeps(int64_t key_block) const {
-    const uint8_t* row = at<uint8_t>(call.block_mask, packed.sample, head, queries.begin / call.q_block);
-    return row[key_block * call.block_mask.stride[3]];
-  }
+  bool keeps(int64_t key_block) const { return mask_row[key_block * call.block_mask.stride[3]]; }
 
   template <class T>
   void load_queries() {
@@ -77,52 +110,68 @@ struct QueryTask {
     std::fill_n(scratch.sums, lanes, 0.f);
     const float scale = call.scale * M_LOG2E;
     for (int64_t query = 0; query < count(); ++query) {
-      const T* row = at<T>(call.q, packed.sample, head, token(query));
-      float* target = column(scratch.queries, call.head_size, query);
-      for (int64_t d = 0; d < call.head_size; ++d) target[d * kTileQueries] = row[d * call.q.stride[3]].load() * scale;
+      const int64_t ahead = std::min(query + kRowsAhead, count() - 1);
+      prefetch_row(at<T>(call.q, packed.sample, head, token(ahead)), call.q.stride[3], call.head_size);
+      float row[MINDSD_MAX_HEAD_SIZE], *target = column(scratch.queries, call.head_size, query);
+      load_row(at<T>(call.q, packed.sample, head, token(query)), call.q.stride[3], call.head_size, row);
+      for (int64_t d = 0; d < call.head_size; ++d) target[d * kTileQueries] = row[d] * scale;
     }
   }
 
-  // Folds up to kChunkKeys packed rows into the running softmax. `bias`, if given, has one logit per row.
-  __attribute__((noinline)) void absorb(int64_t first, int64_t rows, const float* bias) {
-    const int64_t key_stride = packed_stride(call.head_size), value_stride = packed_stride(call.value_size);
-    const Scalars keys = {packed.keys + first * key_stride, key_stride, 1};
-    const Scalars values = {packed.values + first * value_stride, 1, value_stride};
+  // Folds a chunk of the waiting rows into the running softmax. A summary's logit is raised by the log of its count.
+  __attribute__((noinline)) void absorb(bool summaries) {
     Row* scores = (Row*)scratch.scores;
+    const int64_t rows = std::min(waiting, kChunkKeys), head_size = call.head_size, value_size = call.value_size;
+    const int64_t calls = tiles() * ceil_div(rows + value_size, kTileRows);
+    Lookahead ahead = {scratch.rows + rows, scratch.rows + waiting, head_size + value_size, ceil_div(rows, calls)};
     for (int64_t tile = 0; tile < tiles(); ++tile) {
-      multiply(keys, rows, (Row*)scratch.queries + tile * call.head_size, call.head_size, nullptr, scores);
-      for (int64_t row = 0; bias && row < rows; ++row)
-        for (Vec& part : scores[row].part) part += bias[row];
-      const Row decay = update_softmax(scores, rows, ((Row*)scratch.maxima)[tile], ((Row*)scratch.sums)[tile]);
-      multiply(values, call.value_size, scores, rows, &decay, (Row*)scratch.outputs + tile * call.value_size);
+      Row &maximum = ((Row*)scratch.maxima)[tile], &sum = ((Row*)scratch.sums)[tile], peak = maximum;
+      Row *queries = (Row*)scratch.queries + tile * head_size, *outputs = (Row*)scratch.outputs + tile * value_size;
+      multiply(RowList{scratch.rows}, rows, queries, head_size, scores, StoreScores{peak, ahead});
+      if (any_above(peak, maximum, kHeadroom)) {
+        Row decay = maximum;
+        exponentiate(&decay, 1, peak);
+        for (int64_t d = 0; d < value_size; ++d) MINDSD_EACH(i, kTileVectors) outputs[d].part[i] *= decay.part[i];
+        MINDSD_EACH(i, kTileVectors) sum.part[i] *= decay.part[i];
+        maximum = peak;
+      }
+      for (int64_t row = 0; summaries && row < rows; ++row)
+        for (Vec& part : scores[row].part) part += scratch.log_counts[row];
+      const Row added = exponentiate(scores, rows, maximum);
+      MINDSD_EACH(i, kTileVectors) sum.part[i] += added.part[i];
+      multiply(ColumnsOf{scratch.rows, head_size}, value_size, scores, rows, outputs, AddToOutputs{ahead});
     }
+    waiting -= rows;
+    std::copy_n(scratch.rows + rows, waiting, scratch.rows);
+    if (summaries) std::copy_n(scratch.log_counts + rows, waiting, scratch.log_counts);
+  }
+
+  // Rows are gathered into full chunks, so small scattered blocks run as fast as long runs.
+  void enqueue(int64_t row, bool summaries) {
+    scratch.rows[waiting++] = packed.row(row);
+    if (waiting == 2 * kChunkKeys) absorb(summaries);
   }
 
   void absorb_kept_blocks() {
-    const int64_t blocks = ceil_div(packed.length, call.kv_block);
-    for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t begin = block * call.kv_block;
-      while (block < blocks && keeps(block)) ++block;  // neighbours run as one, which suits small blocks
-      const int64_t end = std::min(block * call.kv_block, packed.length);
-      for (int64_t key = begin; key < end; key += kChunkKeys) absorb(key, std::min(kChunkKeys, end - key), nullptr);
+    for (int64_t block = 0, first = 0; first < packed.length; ++block, first += call.kv_block) {
+      const int64_t end = keeps(block) ? std::min(first + call.kv_block, packed.length) : first;
+      for (int64_t key = first; key < end; ++key) enqueue(key, false);
     }
+    while (waiting) absorb(false);
   }
 
   void absorb_summaries() {
-    const int64_t size = call.summary_size, groups = ceil_div(packed.length, size);
+    const int64_t size = call.summary_size, per_block = call.kv_block / size, groups = ceil_div(packed.length, size);
     const float full_group = std::log2(float(size));
-    for (int64_t first = 0; first < groups; first += kChunkKeys) {
-      const int64_t rows = std::min(kChunkKeys, groups - first);
-      float bias[kChunkKeys];
-      bool any_skipped = false;
-      for (int64_t row = 0; row < rows; ++row) {
-        const int64_t key = (first + row) * size, left = packed.length - key;
-        const bool skipped = !keeps(key / call.kv_block);
-        bias[row] = !skipped ? -INFINITY : left >= size ? full_group : std::log2(float(left));
-        any_skipped |= skipped;
+    for (int64_t block = 0, first = 0; first < groups; ++block, first += per_block) {
+      const int64_t end = keeps(block) ? first : std::min(first + per_block, groups);
+      for (int64_t group = first; group < end; ++group) {
+        const int64_t left = packed.length - group * size;
+        scratch.log_counts[waiting] = left >= size ? full_group : std::log2(float(left));
+        enqueue(call.kv_len + group, true);
       }
-      if (any_skipped) absorb(call.kv_len + first, rows, bias);
     }
+    while (waiting) absorb(true);
   }
 
   template <class T>
@@ -130,9 +179,11 @@ struct QueryTask {
     for (int64_t query = 0; query < count(); ++query) {
       const float sum = scratch.sums[query], normaliser = sum == 0 ? 0 : 1 / sum;
       const float* source = column(scratch.outputs, call.value_size, query);
-      T* row = at<T>(call.out, packed.sample, head, token(query));
-      for (int64_t d = 0; d < call.value_size; ++d)
-        row[d * call.out.stride[3]].store(source[d * kTileQueries] * normaliser);
+      const int64_t ahead = std::min(query + kRowsAhead, count() - 1);
+      prefetch_row(at<T>(call.out, packed.sample, head, token(ahead)), call.out.stride[3], call.value_size);
+      float row[MINDSD_MAX_HEAD_SIZE];
+      for (int64_t d = 0; d < call.value_size; ++d) row[d] = source[d * kTileQueries] * normaliser;
+      store_row(row, call.value_size, at<T>(call.out, packed.sample, head, token(query)), call.out.stride[3]);
       *at<float>(call.lse, packed.sample, head, token(query)) = scratch.maxima[query] * M_LN2 + std::log(sum);
     }
   }

@@ -1,7 +1,8 @@
 // Checks an attention call, and shares the work among threads.
 #include <memory>
 
-#include "kernel.h"
+#include "buffer.h"
+#include "entry.h"
 #include "parallel.h"
 
 namespace mindsd {
@@ -10,23 +11,14 @@ namespace {
 constexpr int64_t kPackKeys = 256;       // keys per packing task
 constexpr int64_t kTasksPerThread = 32;  // enough that threads finish a round of heads together
 
-bool entries_within(const mindsd_tensor& tensor, int64_t batch, int64_t heads, int64_t length, int64_t high) {
-  if (!tensor.data) return true;
-  for (int64_t sample = 0; sample < (tensor.stride[0] ? batch : 1); ++sample)
-    for (int64_t head = 0; head < (tensor.stride[1] ? heads : 1); ++head)
-      for (int64_t i = 0; i < length; ++i)
-        if (!within(*at<int64_t>(tensor, sample, head, i), 0, high)) return false;
-  return true;
-}
-
 bool is_valid(const mindsd_attention& call) {
-  for (int64_t extent :
-       {call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len, call.q_block, call.kv_block, call.threads})
-    if (!within(extent, 1, kMaxExtent)) return false;
+  if (!are_extents({call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len}) ||
+      !are_extents({call.q_block, call.kv_block, call.threads}))
+    return false;
   for (const mindsd_tensor* tensor : {&call.q, &call.k, &call.v, &call.out, &call.lse, &call.block_mask})
     if (!tensor->data) return false;
   return within(call.head_size, 1, MINDSD_MAX_HEAD_SIZE) && within(call.value_size, 1, MINDSD_MAX_HEAD_SIZE) &&
-         within(call.dtype, MINDSD_FLOAT32, MINDSD_BFLOAT16) && call.heads % call.kv_heads == 0 &&
+         is_dtype(call.dtype) && call.heads % call.kv_heads == 0 &&
          (call.summary_size == 0 || (call.summary_size > 0 && call.kv_block % call.summary_size == 0)) &&
          entries_within(call.q_order, call.batch, call.heads, call.q_len, call.q_len - 1) &&
          entries_within(call.kv_order, call.batch, call.kv_heads, call.kv_len, call.kv_len - 1) &&
@@ -43,10 +35,9 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
   const int64_t packs = ceil_div(call.kv_len, pack_keys);
 
   const int64_t rows = call.kv_len + (call.summary_size ? ceil_div(call.kv_len, call.summary_size) : 0);
-  const int64_t key_floats = rows * packed_stride(call.head_size);
-  const int64_t head_floats = key_floats + rows * packed_stride(call.value_size);
+  const int64_t stride = packed_stride(call.head_size + call.value_size), head_floats = rows * stride;
   if (round_heads > INT64_MAX / 8 / head_floats) throw std::bad_alloc();
-  const std::unique_ptr<float[]> storage(new float[round_heads * head_floats]);
+  const Buffer storage = allocate(round_heads * head_floats);
   const std::unique_ptr<Scratch[]> scratch(new Scratch[call.threads]);
 
   for (int64_t first = 0; first < all_heads; first += round_heads) {
@@ -54,8 +45,8 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
     auto packed_head = [&](int64_t slot) {
       const int64_t sample = (first + slot) / call.kv_heads;
       const int64_t length = call.kv_lens.data ? *at<int64_t>(call.kv_lens, sample) : call.kv_len;
-      float* keys = storage.get() + slot * head_floats;
-      return PackedHead{sample, (first + slot) % call.kv_heads, length, keys, keys + key_floats};
+      float* data = storage.get() + slot * head_floats;
+      return PackedHead{sample, (first + slot) % call.kv_heads, length, data, stride};
     };
     parallel_for(call.thread_pool, call.threads, count * packs, [&](int64_t task, int64_t) {
       const PackedHead packed = packed_head(task / packs);
@@ -78,12 +69,5 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
 }  // namespace mindsd
 
 int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set) {
-  const mindsd::Kernel* kernel = mindsd::find_kernel(instruction_set);
-  if (!call || !kernel || !mindsd::is_valid(*call)) return MINDSD_BAD_ARGUMENT;
-  try {
-    mindsd::run(*call, *kernel);
-  } catch (const std::bad_alloc&) {
-    return MINDSD_OUT_OF_MEMORY;
-  }
-  return MINDSD_OK;
+  return mindsd::enter(call, instruction_set, mindsd::is_valid, mindsd::run);
 }

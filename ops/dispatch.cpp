@@ -1,5 +1,5 @@
 // Picks the kernel for this processor.
-#include "kernel.h"
+#include "entry.h"
 
 namespace mindsd {
 

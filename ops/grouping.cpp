@@ -1,7 +1,8 @@
 // Groups tokens by content: halves them at the median of their principal axis, again and again.
 #include <memory>
 
-#include "kernel.h"
+#include "buffer.h"
+#include "entry.h"
 #include "parallel.h"
 
 namespace mindsd {
@@ -9,15 +10,10 @@ namespace {
 
 constexpr int64_t kSubtreesPerThread = 4;
 
-struct alignas(64) CacheLine {
-  float values[16];
-};
-
 bool is_valid(const mindsd_grouping& call) {
-  for (int64_t extent : {call.heads, call.tokens, call.group, call.threads})
-    if (!within(extent, 1, kMaxExtent)) return false;
-  return call.x.data && call.metric.data && call.order && within(call.size, 1, MINDSD_MAX_HEAD_SIZE) &&
-         within(call.dtype, MINDSD_FLOAT32, MINDSD_BFLOAT16) && within(call.count, 0, call.tokens) &&
+  return are_extents({call.heads, call.tokens, call.group, call.threads}) && call.x.data && call.metric.data &&
+         call.order && within(call.size, 1, MINDSD_MAX_HEAD_SIZE) && is_dtype(call.dtype) &&
+         within(call.count, 0, call.tokens) &&
          std::all_of(call.order, call.order + call.heads * call.tokens,
                      [&](int64_t token) { return within(token, 0, call.tokens - 1); });
 }
@@ -33,14 +29,15 @@ class Grouper {
   Grouper(const mindsd_grouping& call, const Kernel& kernel)
       : call_(call),
         kernel_(kernel),
-        metrics_(call.heads * call.size * packed_stride(call.size) / 16),
+        metrics_(allocate(call.heads * call.size * packed_stride(call.size))),
         places_(new float[call.heads * call.tokens]),
         keys_(new uint64_t[call.heads * call.tokens]),
         scratch_(new AxisScratch[call.threads]) {
+    const int64_t stride = packed_stride(call.size), step = call.metric.stride[3];
     for (int64_t head = 0; head < call.heads; ++head)
       for (int64_t row = 0; row < call.size; ++row)
-        for (int64_t d = 0; d < call.size; ++d)
-          metric(head)[row * packed_stride(call.size) + d] = at<float>(call.metric, 0, head, row)[d * call.metric.stride[3]];
+        for (int64_t d = 0; d < stride; ++d)
+          metric(head)[row * stride + d] = d < call.size ? at<float>(call.metric, 0, head, row)[d * step] : 0;
   }
 
   // Level by level until every thread has work, and then depth first, which keeps a subtree in cache.
@@ -59,7 +56,7 @@ class Grouper {
   }
 
  private:
-  float* metric(int64_t head) { return (float*)metrics_.data() + head * call_.size * packed_stride(call_.size); }
+  float* metric(int64_t head) { return metrics_.get() + head * call_.size * packed_stride(call_.size); }
 
   // The first half gets whole groups, so only the very last group can be short.
   int64_t middle(Range node) const {
@@ -91,22 +88,17 @@ class Grouper {
 
   const mindsd_grouping& call_;
   const Kernel& kernel_;
-  std::vector<CacheLine> metrics_;
+  Buffer metrics_;
   std::unique_ptr<float[]> places_;
   std::unique_ptr<uint64_t[]> keys_;
   std::unique_ptr<AxisScratch[]> scratch_;
 };
 
+void run(const mindsd_grouping& call, const Kernel& kernel) { Grouper(call, kernel).run(); }
+
 }  // namespace
 }  // namespace mindsd
 
 int64_t mindsd_group_tokens(const mindsd_grouping* call, int64_t instruction_set) {
-  const mindsd::Kernel* kernel = mindsd::find_kernel(instruction_set);
-  if (!call || !kernel || !mindsd::is_valid(*call)) return MINDSD_BAD_ARGUMENT;
-  try {
-    mindsd::Grouper(*call, *kernel).run();
-  } catch (const std::bad_alloc&) {
-    return MINDSD_OUT_OF_MEMORY;
-  }
-  return MINDSD_OK;
+  return mindsd::enter(call, instruction_set, mindsd::is_valid, mindsd::run);
 }

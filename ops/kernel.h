@@ -12,12 +12,10 @@
 namespace mindsd {
 
 constexpr int64_t kTaskQueries = 128;  // queries that share one pass over the kept keys
-constexpr int64_t kChunkKeys = 128;    // keys per softmax update
+constexpr int64_t kChunkKeys = 96;     // keys per softmax update
 constexpr int64_t kMaxTileQueries = 64;
-constexpr int64_t kAxisSamples = 128;             // tokens from which a principal axis is estimated
-constexpr int64_t kMaxExtent = int64_t{1} << 31;  // keeps every product of two extents within 64 bits
-
-inline bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+constexpr int64_t kAxisSamples = 128;  // tokens from which a principal axis is estimated
+constexpr int64_t kMomentRows = 32;    // tokens whose distances are found at a time
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -28,11 +26,14 @@ inline int64_t token_at(const mindsd_tensor& order, int64_t sample, int64_t head
 // An odd number of cache lines per row, so that walking down a column uses every cache set.
 inline int64_t packed_stride(int64_t size) { return (ceil_div(size, 16) | 1) * 16; }
 
-// One key/value head in plan order and float32. Its summaries follow its keys, as further rows.
+// One key/value head in plan order and float32. A row is a key and then its value. Summaries follow as further rows.
 struct PackedHead {
   int64_t sample, kv_head;
   int64_t length;  // keys that are not padding
-  float *keys, *values;
+  float* data;
+  int64_t stride;
+
+  float* row(int64_t index) const { return data + index * stride; }
 };
 
 // One thread's working memory.
@@ -42,10 +43,17 @@ struct alignas(64) Scratch {
   float scores[kChunkKeys * kMaxTileQueries];
   float maxima[kTaskQueries];
   float sums[kTaskQueries];
+  const float* rows[2 * kChunkKeys];
+  float log_counts[2 * kChunkKeys];
 };
 
 struct alignas(64) AxisScratch {
   float sample[kAxisSamples * MINDSD_MAX_HEAD_SIZE];
+};
+
+struct alignas(64) MomentScratch {
+  float panels[MINDSD_MAX_HEAD_SIZE * MINDSD_MAX_HEAD_SIZE];
+  float rows[kMomentRows * MINDSD_MAX_HEAD_SIZE];
 };
 
 struct Range {
@@ -61,12 +69,11 @@ struct Kernel {
   // Where each of `count` tokens lies along their principal axis. `metric` has rows of packed_stride(size).
   void (*project)(const mindsd_grouping&, int64_t head, const float* metric, const int64_t* tokens, int64_t count,
                   float* places, AxisScratch&);
+  void (*moments)(const mindsd_moments&, int64_t head, Range groups, MomentScratch&);
+  int64_t (*spin)(int64_t rounds);
 };
 
 extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
-
-// The index-th kernel that this processor runs, fastest first; null past the last.
-const Kernel* find_kernel(int64_t index);
 
 }  // namespace mindsd
 

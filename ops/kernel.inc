@@ -4,4 +4,6 @@
 #include "vector_math.inc"
 
 #include "attend.inc"
+#include "moments.inc"
+#include "peak.inc"
 #include "project.inc"

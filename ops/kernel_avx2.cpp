@@ -9,6 +9,6 @@ constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 }  // namespace
 MINDSD_END_TARGET
 
-const Kernel kAvx2Kernel = {"avx2", pack, attend, project};
+const Kernel kAvx2Kernel = {"avx2", pack, attend, project, moments, spin};
 }  // namespace mindsd
 #endif

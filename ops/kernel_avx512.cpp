@@ -9,6 +9,6 @@ constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 }  // namespace
 MINDSD_END_TARGET
 
-const Kernel kAvx512Kernel = {"avx512", pack, attend, project};
+const Kernel kAvx512Kernel = {"avx512", pack, attend, project, moments, spin};
 }  // namespace mindsd
 #endif

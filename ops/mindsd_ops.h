@@ -47,6 +47,26 @@ struct mindsd_grouping {
   int64_t* order;                  // contiguous [heads, tokens], rearranged in place
 };
 
+// Cuts each head's ordered tokens into groups. Only the first `count` tokens count.
+struct mindsd_moments {
+  int64_t heads, tokens, size;
+  int64_t count, group;
+  int64_t dtype;
+  int64_t threads;
+  mindsd_thread_pool thread_pool;  // optional
+  mindsd_tensor x, metric;         // as above; the metric is optional
+  mindsd_tensor order;             // optional int64 [1, heads, tokens]
+  float* means;                    // contiguous [heads, groups, size]
+  float* distances;                // contiguous [heads, groups, group]: squared, from the mean
+};
+
+struct mindsd_peak {
+  int64_t tasks;
+  int64_t threads;
+  mindsd_thread_pool thread_pool;  // optional
+  int64_t* multiply_adds;          // receives how many were done
+};
+
 MINDSD_API int64_t mindsd_abi_version(void);
 
 // The name of the index-th instruction set that this processor runs, fastest first; null past the last.
@@ -55,3 +75,7 @@ MINDSD_API const char* mindsd_instruction_set(int64_t index);
 MINDSD_API int64_t mindsd_block_sparse_attention(const mindsd_attention* call, int64_t instruction_set);
 
 MINDSD_API int64_t mindsd_group_tokens(const mindsd_grouping* call, int64_t instruction_set);
+
+MINDSD_API int64_t mindsd_group_moments(const mindsd_moments* call, int64_t instruction_set);
+
+MINDSD_API int64_t mindsd_multiply_adds(const mindsd_peak* call, int64_t instruction_set);

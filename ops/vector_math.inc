@@ -10,6 +10,9 @@ struct __attribute__((may_alias)) Row {
   Vec part[kTileVectors];
 };
 
+// A loop that must be unrolled, so that its vectors stay in registers.
+#define MINDSD_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 template <int kWidth = kLanes, class V>
@@ -37,8 +40,13 @@ inline void load_row(const T* __restrict row, int64_t step, int64_t size, float*
   for (int64_t d = 0; d < size; ++d) target[d] = row[d * step].load();
 }
 
-// 2^x for x <= 0, within 2e-7 relative. NaN stays NaN. Tiny results become 0, since subnormals are slow.
-inline Vec exp2_nonpositive(Vec x) {
+template <class T>
+inline void store_row(const float* __restrict source, int64_t size, T* __restrict row, int64_t step) {
+  for (int64_t d = 0; d < size; ++d) row[d * step].store(source[d]);
+}
+
+// 2^x for x below 127, within 2e-7 relative. NaN stays NaN. Tiny results become 0, since subnormals are slow.
+inline Vec exp2(Vec x) {
   const float rounder = 0x1.8p23f + 127;  // leaves round(x), biased, in the low bits
   const Vec shifted = x + rounder;
   const Vec f = x - (shifted - rounder);
@@ -48,40 +56,43 @@ inline Vec exp2_nonpositive(Vec x) {
   return x < -100.f ? Vec{} : power;
 }
 
-// A matrix whose elements are broadcast one at a time.
-struct Scalars {
-  const float* data;
-  int64_t row_stride, depth_stride;
+// The left side of a product, whose elements are broadcast one at a time: a list of rows, or the transpose of one.
+struct RowList {
+  const float* const* rows;
+  float at(int64_t row, int64_t step) const { return rows[row][step]; }
+  void skip(int count) { rows += count; }
 };
 
-// c = a·b, plus c·decay when there is a decay, for one register tile.
-template <int kRows>
-inline void multiply_tile(Scalars a, const Row* b, int64_t depth, const Row* decay, Row* c) {
-  Vec sum[kRows][kTileVectors] = {};
+struct ColumnsOf {
+  const float* const* rows;
+  int64_t first;
+  float at(int64_t row, int64_t step) const { return (rows[step] + first)[row]; }
+  void skip(int count) { first += count; }
+};
+
+// Hands the product of kRows rows of `a` with `b` to `finish`, straight from registers.
+template <int kRows, class Matrix, class Finish>
+inline void multiply_tile(Matrix a, const Row* b, int64_t depth, Row* c, Finish& finish) {
+  Row sum[kRows] = {};
+#pragma GCC unroll 2
   for (int64_t step = 0; step < depth; ++step) {
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-      const float scalar = a.data[row * a.row_stride + step * a.depth_stride];
-#pragma GCC unroll 4
-      for (int i = 0; i < kTileVectors; ++i) sum[row][i] += scalar * b[step].part[i];
+    MINDSD_EACH(row, kRows) {
+      const float scalar = a.at(row, step);
+      MINDSD_EACH(i, kTileVectors) sum[row].part[i] += scalar * b[step].part[i];
     }
   }
-#pragma GCC unroll 16
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kTileVectors; ++i)
-      c[row].part[i] = decay ? c[row].part[i] * decay->part[i] + sum[row][i] : sum[row][i];
-  }
+  finish(sum, c);
 }
 
-template <int kRows = kTileRows>
-inline void multiply(Scalars a, int64_t rows, const Row* b, int64_t depth, const Row* decay, Row* c) {
+// Calls finish(product, target) for each register tile of a·b, with its place in `c`.
+template <int kRows = kTileRows, class Matrix, class Finish>
+inline void multiply(Matrix a, int64_t rows, const Row* b, int64_t depth, Row* c, Finish&& finish) {
   // A tile of one or two rows cannot hide the multiply-add latency, so 8 rows are split 4 + 4, not 6 + 2.
   while (rows >= kRows && !(kRows > 4 && rows > kRows && rows <= kRows + 2)) {
-    multiply_tile<kRows>(a, b, depth, decay, c);
-    a.data += kRows * a.row_stride;
+    multiply_tile<kRows>(a, b, depth, c, finish);
+    a.skip(kRows);
     c += kRows;
     rows -= kRows;
   }
-  if constexpr (kRows > 1) multiply<(kRows > 4 ? 4 : kRows - 1)>(a, rows, b, depth, decay, c);
+  if constexpr (kRows > 1) multiply<(kRows > 4 ? 4 : kRows - 1)>(a, rows, b, depth, c, finish);
 }

@@ -26,6 +26,11 @@ def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> 
     return native.why_missing()
 
 
+def takes(x: torch.Tensor) -> bool:
+    """Whether native code can read these tokens."""
+    return refusal(x, x) is None
+
+
 def beats_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     """Whether to run dense attention here, if it has at most a padding mask.
 

@@ -7,16 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.backends import cpu, native
+from mindsd_kit.backends.moments import check_grouping
 from mindsd_kit.backends.ordering import reorder, spread_positions, without_autocast
-from mindsd_kit.errors import ArgumentError
 from mindsd_kit.plan import block_count
 
 _AXIS_SAMPLES = 128
 _POWER_ITERATIONS = 3
-
-
-def is_native(x: torch.Tensor) -> bool:
-    return cpu.refusal(x, x) is None
 
 
 @torch.library.custom_op("mindsd_kit::_group_tokens", mutates_args=())
@@ -27,14 +23,11 @@ def group_tokens(
 
     `metric` is float32 `[1, N, D, D]`: a difference d between tokens has the squared length dᵀ·metric·d.
     """
-    _, heads, tokens, size = x.shape
-    fits = (metric.shape, order.shape) == ((1, heads, size, size), (1, 1, tokens)) and metric.device == order.device
-    if not fits or (metric.dtype, order.dtype, order.device) != (torch.float32, torch.int64, x.device):
-        raise ArgumentError(f"metric {list(metric.shape)} and order {list(order.shape)} do not suit x {list(x.shape)}")
-    order = order.repeat(1, heads, 1)
-    if not is_native(x):
+    check_grouping(x, order, metric, group)
+    order = order.expand(x.shape[:3]).clone(memory_format=torch.contiguous_format)
+    if not cpu.takes(x):
         return group_in_torch(x, metric, order, count, group)
-    sizes = (heads, tokens, size, int(count), group, native.DTYPES.index(x.dtype))
+    sizes = (*x.shape[1:], int(count), group, native.DTYPES.index(x.dtype))
     native.run(native.GroupingCall(*sizes, x=native.view(x), metric=native.view(metric), order=order.data_ptr()))
     return order
 

@@ -35,17 +35,37 @@ class AttentionCall(ctypes.Structure):
     )
 
 
+_GROUP_FIELDS = (
+    *((name, ctypes.c_int64) for name in ("heads", "tokens", "size", "count", "group", "dtype", "threads")),
+    ("thread_pool", ctypes.c_void_p),
+    ("x", TensorView),
+    ("metric", TensorView),
+)
+
+
 class GroupingCall(ctypes.Structure):
+    _fields_ = (*_GROUP_FIELDS, ("order", ctypes.c_void_p))
+
+
+class MomentsCall(ctypes.Structure):
+    _fields_ = (*_GROUP_FIELDS, ("order", TensorView), ("means", ctypes.c_void_p), ("distances", ctypes.c_void_p))
+
+
+class PeakCall(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("heads", "tokens", "size", "count", "group", "dtype", "threads")),
+        ("tasks", ctypes.c_int64),
+        ("threads", ctypes.c_int64),
         ("thread_pool", ctypes.c_void_p),
-        ("x", TensorView),
-        ("metric", TensorView),
-        ("order", ctypes.c_void_p),
+        ("multiply_adds", ctypes.POINTER(ctypes.c_int64)),
     )
 
 
-_ENTRY_POINTS = {AttentionCall: "mindsd_block_sparse_attention", GroupingCall: "mindsd_group_tokens"}
+_ENTRY_POINTS = {
+    AttentionCall: "mindsd_block_sparse_attention",
+    GroupingCall: "mindsd_group_tokens",
+    MomentsCall: "mindsd_group_moments",
+    PeakCall: "mindsd_multiply_adds",
+}
 
 
 def view(tensor: torch.Tensor | None) -> TensorView:
@@ -113,7 +133,7 @@ def torch_thread_pool() -> int | None:
         return None
 
 
-def run(call: AttentionCall | GroupingCall) -> None:
+def run(call: AttentionCall | GroupingCall | MomentsCall | PeakCall) -> None:
     """Execute the call on torch's threads. ctypes releases the GIL meanwhile."""
     call.threads, call.thread_pool = torch.get_num_threads(), torch_thread_pool()
     status = getattr(_library(), _ENTRY_POINTS[type(call)])(call, instruction_sets().index(instruction_set()))
@@ -121,3 +141,10 @@ def run(call: AttentionCall | GroupingCall) -> None:
         raise MemoryError("the cpu back end could not allocate its working memory")
     if status:
         raise BackendError("the cpu back end refused the call: a size, a token order or a key length is out of range")
+
+
+def multiply_adds(tasks: int) -> int:
+    """Run multiply-adds that touch no memory on every thread, and return how many."""
+    done = ctypes.c_int64()
+    run(PeakCall(tasks, multiply_adds=ctypes.pointer(done)))
+    return done.value

@@ -1,6 +1,7 @@
 """`mindsd bench`."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -13,19 +14,53 @@ if TYPE_CHECKING:
     from mindsd_kit.measure.timing import Case
 
 
+@flags.with_pipeline_flags
 def bench(
+    shared: flags.PipelineFlags,
     only: Annotated[
-        list[str] | None, Option(help="sparse, precision, relpos, roll, fused, overhead or presets.")
+        list[str] | None,
+        Option(
+            help="sparse, precision, relpos, roll, fused, overhead; or the slow long, adaptive, block, half, scale."
+        ),
     ] = None,
     tokens: Annotated[
-        int | None, Option(min=128, max=131_072, help="Default: 8192 on a CPU, else 32760 and 75600.")
+        int | None, Option(min=128, max=131_072, help="Default: each suite's own, such as 8192 for sparse on a CPU.")
     ] = None,
-    repeats: Annotated[int, Option(min=1, max=1000, help="The fewest timed runs of each contender.")] = 9,
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
+    repeats: Annotated[
+        int | None, Option(min=1, max=1000, help="The fewest timed runs of each contender. Default: 9, or 3 if slow.")
+    ] = None,
+    quality: Annotated[
+        bool, Option("--quality", help="Instead, measure each method's error against its time, on the demo or --model.")
+    ] = False,
+    photo: Annotated[
+        list[Path] | None, Option(help="With --quality: a photograph for DINOv2. Can be repeated.")
+    ] = None,
+    output: Annotated[Path | None, Option(help="With --quality: the plot to write. Default: mindsd-N.png.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the plot if it exists.")] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Check the operators, and time them beside their peers. Exits with 1 if a result is wrong."""
+    if quality:
+        from mindsd_kit.cli.bench_quality import bench_quality
+
+        _refuse({"only": only, "tokens": tokens}, "is not for --quality; leave one of them out")
+        bench_quality(shared, photo or [], repeats or 3, output, overwrite, as_json)
+        return
+    defaults = flags.PipelineFlags(device=shared.device, dtype=shared.dtype)
+    changed = {name: value != getattr(defaults, name) for name, value in vars(shared).items()}
+    _refuse({**changed, "photo": photo, "output": output, "overwrite": overwrite}, "needs --quality; add that")
+    _bench_speed(shared.device, shared.dtype, only, tokens, repeats, as_json)
+
+
+def _refuse(given: dict[str, object], problem: str) -> None:
+    for name, value in given.items():
+        if value:
+            raise ArgumentError(f"--{name.replace('_', '-')} {problem}")
+
+
+def _bench_speed(
+    device: str, dtype: str, only: list[str] | None, tokens: int | None, repeats: int | None, as_json: bool
+) -> None:
     import torch
 
     from mindsd_kit.cli import devices
@@ -37,13 +72,15 @@ def bench(
         if name not in SUITES:
             raise ArgumentError(f"--only {brief(name)} is not a suite; {suggest(name, SUITES)}")
     torch_device = devices.pick_device(device)
-    setup = Setup(torch_device, devices.pick_dtype(dtype, torch_device), tokens, repeats)
+    torch_dtype = devices.pick_dtype(dtype, torch_device)
     facts = environment([torch_device])
     cases: list[Case] = []
     with torch.no_grad():
         for name in only or DEFAULT_SUITES:
             say(f"Running {name}")
-            cases += SUITES[name](setup)
+            cases += SUITES[name](
+                Setup(torch_device, torch_dtype, tokens, repeats or (9 if name in DEFAULT_SUITES else 3))
+            )
 
     heading = facts_table(facts)
     data = {"environment": facts, "cases": [dataclasses.asdict(case) for case in cases]}

@@ -48,6 +48,14 @@ class Case:
     passed: bool = True  # whether our result was right
 
 
+def timed(device: torch.device, run: Callable[..., object], *arguments: object) -> float:
+    _wait(device)
+    started = time.perf_counter()
+    run(*arguments)
+    _wait(device)
+    return time.perf_counter() - started
+
+
 def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: Setup) -> None:
     """Time the named entries in turn, again and again, so that a busy spell slows all of them alike."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
@@ -56,11 +64,7 @@ def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup
     while rounds < setup.repeats or time.perf_counter() < deadline:
         rounds += 1
         for name in list(runs)[:: 1 if rounds % 2 else -1]:  # Whoever runs second finds warmer caches.
-            _wait(setup.device)
-            started = time.perf_counter()
-            runs[name]()
-            _wait(setup.device)
-            samples[name].append(time.perf_counter() - started)
+            samples[name].append(timed(setup.device, runs[name]))
     medians = {name: statistics.median(times) for name, times in samples.items()}
     baselines = [medians[entry.name] for entry in case.entries if entry.is_baseline and entry.name in medians]
     for entry in case.entries:

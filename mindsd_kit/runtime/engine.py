@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit.backends import cpu
 from mindsd_kit.backends.choice import BACKENDS, announce_fallback, choose_backend, preferred_backend
 from mindsd_kit.backends.execute import execute
-from mindsd_kit.backends.grouping import is_native
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, BackendError, FallbackError
 from mindsd_kit.layers import arguments
@@ -162,7 +162,7 @@ class Engine:
             method, q, k, layout, sparsity, options, scale, v=v, max_error=max_error, backend=backend, earlier=earlier
         )
         if by_content and earlier is None:
-            lifetime = self._orders.lifetime(chosen.reuse_steps or (1 if is_native(q) else None))
+            lifetime = self._orders.lifetime(chosen.reuse_steps or (1 if cpu.takes(q) else None))
             if lifetime > 1:
                 self._orders.keep(key, groups_of(plan), lifetime)
         return plan

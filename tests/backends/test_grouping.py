@@ -19,7 +19,7 @@ def group(request):
 
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "torch":
-            patch.setattr(grouping, "is_native", lambda x: False)
+            patch.setattr(grouping.cpu, "takes", lambda x: False)
         else:
             patch.setenv(native.INSTRUCTION_SET_VARIABLE, request.param)
         yield run

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindsd_kit import layers
+from mindsd_kit.backends import moments
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.layers import arguments, masks
 from mindsd_kit.layers.masks import parts
@@ -99,7 +100,8 @@ def test_a_result_depends_on_nothing_but_its_own_real_tokens(method):
 def test_planning_in_smaller_parts_changes_nothing(monkeypatch):
     q, k, v = oracle.clustered_qkv(batch=2, heads=6, kv_heads=3, tokens=1001)
     whole = adaptive(q, k, v, grid=(13, 77), max_error=0.02)
-    monkeypatch.setattr(parts, "_elements_at_once", lambda device: 4000)
+    for module in (parts, moments):
+        monkeypatch.setattr(module, "elements_at_once", lambda device: 4000)
     assert oracle.error(adaptive(q, k, v, grid=(13, 77), max_error=0.02), whole.double()) < 1e-3
 
 

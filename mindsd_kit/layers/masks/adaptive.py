@@ -42,8 +42,8 @@ def groups_of(plan: BlockPlan) -> Groups:
 
 
 def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: BlockPlan) -> dict[str, Any]:
-    q, k, start = request.q, request.k, plan.key_order
-    assert start is not None
+    q, k = request.q, request.k
+    start, _ = plan.orders(q, k)
     free = _free_count(request, first_frame)
     drawn = start[:, :, spread_positions(free, min(_METRIC_SAMPLES, q.shape[2]))]
     # Two keys are alike if the queries give them like logits, and the other way round.

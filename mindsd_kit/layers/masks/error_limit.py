@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from mindsd_kit.backends.moments import ordered_slices, slice_length
 from mindsd_kit.backends.ordering import spread_positions
-from mindsd_kit.layers.masks.parts import ordered_slices, slice_length
 from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.layers.masks.survey import Survey
 from mindsd_kit.plan import BlockPlan
@@ -92,7 +92,8 @@ def _outputs_by_level(
     """`[heads, rows, levels, D]`: the drawn rows' outputs if they kept the blocks `[heads, rows, levels, blocks]`."""
     assert request.v is not None
     heads, key_heads, k_block = len(positions), request.k.shape[1], plan.block_size[1]
-    tokens = positions if plan.query_order is None else plan.query_order[0].expand(heads, -1).gather(1, positions)
+    query_order, key_order = plan.orders(request.q, request.k)
+    tokens = query_order[0].expand(heads, -1).gather(1, positions)
     q = request.q[0].take_along_dim(tokens[..., None], dim=1).float() * request.scale
     q, levels = (x.unflatten(0, (key_heads, -1)).flatten(1, 2) for x in (q, levels))
 
@@ -103,11 +104,11 @@ def _outputs_by_level(
         weights = sums.exponentiate(logits)[:, :, None] * skipped
         sums.add((weights.flatten(1, 2) @ survey.values.means).unflatten(1, levels.shape[1:3]), weights.sum(dim=3))
     first, step = 0, slice_length(request.k, k_block)
-    slices = (ordered_slices(x, plan.key_order, request.layout.key_mask, k_block, step) for x in (request.k, request.v))
+    slices = (ordered_slices(x, key_order, plan.key_lengths, k_block, step) for x in (request.k, request.v))
     for (k, real), (v, _) in zip(*slices, strict=True):
         logits = q @ k.flatten(1, 2).mT
         if real is not None:
-            logits.masked_fill_(~real.flatten(1)[:, None], -math.inf)
+            logits.masked_fill_(~real.flatten(), -math.inf)
         weights = sums.exponentiate(logits).unflatten(2, (-1, k_block))
         keeps = levels[..., first : first + k.shape[1]].float()
         by_block = weights.transpose(1, 2) @ v

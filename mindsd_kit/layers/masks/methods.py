@@ -121,10 +121,9 @@ def generate(
     layout = arguments.token_layout(q, k, grid, text_len, text_position)
     plan = plan_blocks(method, q, k, layout, sparsity, options, q.shape[3] ** -0.5, block_size)
 
-    def published(order: torch.Tensor | None, x: torch.Tensor) -> torch.Tensor:
-        if order is None:
-            return torch.arange(x.shape[2], device=x.device)
+    def published(order: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return (order[0, 0] if order.shape[:2] == (1, 1) else order.expand(x.shape[:3])).clone()
 
     mask = plan.block_mask.expand(*q.shape[:2], -1, -1).contiguous()
-    return mask, published(plan.query_order, q), published(plan.key_order, k)
+    query_order, key_order = plan.orders(q, k)
+    return mask, published(query_order, q), published(key_order, k)

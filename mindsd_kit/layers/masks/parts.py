@@ -3,21 +3,16 @@
 That bounds the memory, and a sample gets the same arithmetic, so the same plan, whatever else is in its batch.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from mindsd_kit.backends.ordering import reorder, without_autocast
+from mindsd_kit.backends.moments import elements_at_once
+from mindsd_kit.backends.ordering import without_autocast
 from mindsd_kit.layers.masks.request import Groups, Request
 from mindsd_kit.plan import BlockPlan
-
-
-def _elements_at_once(device: torch.device) -> int:
-    """A CPU wants what its caches hold, and an accelerator wants few launches."""
-    return 2**19 if device.type == "cpu" else 2**26
 
 
 def refine_in_parts(
@@ -27,7 +22,7 @@ def refine_in_parts(
     (batch, heads, tokens, size), key_heads = request.q.shape, request.k.shape[1]
     if request.q.numel() == 0:
         return plan
-    step = max(4 * _elements_at_once(request.q.device) // (heads // key_heads * tokens * size), 1)
+    step = max(4 * elements_at_once(request.q.device) // (heads // key_heads * tokens * size), 1)
     with without_autocast(request.q.device):
         parts = [
             refine(*_part(request, plan, sample, first, first + step))
@@ -67,28 +62,3 @@ def _part(request: Request, plan: BlockPlan, sample: int, first: int, last: int)
         key_order=of_heads(plan.key_order, 1),
         key_lengths=of_sample(plan.key_lengths),
     )
-
-
-def slice_length(x: torch.Tensor, group: int) -> int:
-    """How many of a part's tokens to read at a time."""
-    return max(_elements_at_once(x.device) // (x.shape[1] * x.shape[3] * group), 1) * group
-
-
-def ordered_slices(
-    x: torch.Tensor, order: torch.Tensor | None, key_mask: torch.Tensor | None, group: int, step: int
-) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
-    """The tokens of a part in `order`, as float32 `[heads, groups, group, D]`, `step` tokens at a time.
-
-    Padding is 0. A slice that may hold any comes with `[heads or 1, groups, group, 1]` flags, True for real tokens.
-    """
-    order = torch.arange(x.shape[2], device=x.device)[None, None] if order is None else order
-    for piece in order.split(step, dim=2):
-        length, missing = piece.shape[2], -piece.shape[2] % group
-        piece = F.pad(piece, (0, missing)) if missing else piece
-        rows = reorder(x, piece)[0].float().unflatten(1, (-1, group))
-        if key_mask is None and not missing:
-            yield rows, None
-            continue
-        real = (torch.arange(piece.shape[2], device=x.device) < length)[None]
-        real = (real if key_mask is None else real & key_mask[0][piece[0]]).unflatten(1, (-1, group))[..., None]
-        yield rows.masked_fill_(~real, 0), real

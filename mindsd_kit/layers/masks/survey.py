@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from mindsd_kit.backends.moments import group_moments
 from mindsd_kit.layers.masks.arrangement import in_blocks
-from mindsd_kit.layers.masks.parts import ordered_slices, slice_length
 from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.plan import BlockPlan
 
@@ -21,23 +21,11 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        request: Request,
-        x: torch.Tensor,
-        order: torch.Tensor | None,
-        group: int,
-        metric: torch.Tensor | None = None,
+        cls, x: torch.Tensor, order: torch.Tensor, plan: BlockPlan, group: int, metric: torch.Tensor | None = None
     ) -> "Moments":
-        slices = []
-        for rows, real in ordered_slices(x, order, request.layout.key_mask, group, slice_length(x, group)):
-            counts = rows.new_full(rows.shape[:2], group) if real is None else real.sum(dim=(2, 3)).float()
-            means = rows.sum(dim=2) / counts.clamp(min=1)[..., None]
-            rows -= means[:, :, None]
-            weighted = rows if metric is None else (rows.flatten(1, 2) @ metric[0]).view_as(rows)
-            distances = weighted.mul_(rows).sum(dim=3)
-            distances = distances if real is None else distances * real[..., 0]
-            slices.append((means, distances, counts.expand(rows.shape[:2])))
-        return cls(*(torch.cat(field, dim=1) for field in zip(*slices, strict=True)))
+        """Padded queries come last too, so the plan's key length serves both."""
+        means, distances = group_moments(x, order, plan.key_lengths, group, metric)
+        return cls(means, distances, plan.keys_per(group, x).float().expand(len(means), -1))
 
     @property
     def variances(self) -> torch.Tensor:
@@ -55,9 +43,10 @@ class Survey(NamedTuple):
         """Under `key_metric`, the variance of a group of keys is that of its logits."""
         q_block, k_block = plan.block_size
         group = plan.summary_size or k_block
-        queries = Moments.of(request, request.q, plan.query_order, q_block)
-        keys = Moments.of(request, request.k, plan.key_order, group, key_metric)
-        values = keys if request.v is None else Moments.of(request, request.v, plan.key_order, group)
+        query_order, key_order = plan.orders(request.q, request.k)
+        queries = Moments.of(request.q, query_order, plan, q_block)
+        keys = Moments.of(request.k, key_order, plan, group, key_metric)
+        values = keys if request.v is None else Moments.of(request.v, key_order, plan, group)
 
         # A summary errs by as much as it weighs, times how unlike each other its keys are.
         log_mass, unlikeness = keys.counts.log(), torch.ones_like(keys.counts)

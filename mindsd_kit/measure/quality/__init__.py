@@ -1,0 +1,1 @@
+"""`mindsd bench --quality`: what each method loses, for the arithmetic and the time that it spends."""

@@ -1,0 +1,138 @@
+"""Real attention inputs, taken from a pipeline or from DINOv2 looking at photographs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from mindsd_kit.backends.dense import padded_dense_attention
+from mindsd_kit.backends.execute import execute
+from mindsd_kit.config import Config
+from mindsd_kit.errors import ArgumentError
+from mindsd_kit.layers.masks.methods import plan_blocks
+from mindsd_kit.layout import Span, TokenLayout
+from mindsd_kit.measure.pipeline_call import PipelineCall
+from mindsd_kit.measure.runner import Runner
+from mindsd_kit.patching.calls import SdpaCall
+from mindsd_kit.patching.subclass import Replace
+from mindsd_kit.plan import BlockPlan
+from mindsd_kit.runtime.engine import SparseCall
+
+VISION_MODEL = "facebook/dinov2-small"
+PHOTO_SIDE = 896  # 64×64 patches
+_PIXEL_MEAN, _PIXEL_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_STEPS, _LAYERS, _HEADS = 3, 4, 2  # taken from each generation
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One attention call, in BNSD."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    layout: TokenLayout
+    scale: float
+    step_before: "Capture | None" = None
+
+    @functools.cached_property
+    def dense(self) -> torch.Tensor:
+        return padded_dense_attention(self.q, self.k, self.v, self.scale, self.layout.key_mask)
+
+    def plan(self, method: str, sparsity: float, options: Any = None, **more: Any) -> BlockPlan:
+        return plan_blocks(method, self.q, self.k, self.layout, sparsity, options, self.scale, v=self.v, **more)
+
+    def attend(self, plan: BlockPlan) -> torch.Tensor:
+        return execute(self.q, self.k, self.v, plan, self.scale, "auto")[0]
+
+    def errors(self, plan: BlockPlan) -> list[float]:
+        """‖O − O_dense‖ / ‖O_dense‖ of each head."""
+        real = slice(None) if self.layout.key_mask is None else self.layout.key_mask[0]
+        ours, dense = (x[0][:, real].float().flatten(1) for x in (self.attend(plan), self.dense))
+        return ((ours - dense).norm(dim=1) / dense.norm(dim=1)).tolist()
+
+    def work(self, plan: BlockPlan) -> float:
+        computed, dense = plan.work(self.q, self.k).tolist()
+        return computed / dense
+
+
+def from_pipeline(runner: Runner, calls: Sequence[PipelineCall]) -> list[Capture]:
+    """A few heads, of layers and steps spread over exact generations."""
+    captures = []
+    for call in calls:
+        latest: dict[tuple[object, int], Capture] = {}
+        with runner.patched(Config(method="rainfusion", sparsity=0, min_tokens=0)) as engine:
+            engine.listener = functools.partial(_note, latest)
+            runner.generate(call)
+        captures += [capture for capture in latest.values() if capture.step_before is not None]
+    if not captures:
+        raise ArgumentError("the pipeline made no sparse call in two steps running; ask for --steps 2 or more")
+    return captures
+
+
+def _middles(total: int, count: int) -> set[int]:
+    return {(2 * index + 1) * total // (2 * count) for index in range(count)}
+
+
+def _note(kept: dict[tuple[object, int], Capture], call: SparseCall) -> None:
+    """Keep the first guidance branch at the chosen steps, and at the step before each."""
+    layer, step = call.layer, call.step
+    if step is None or layer.number not in _middles(layer.total or 1, _LAYERS) or (layer, step.number) in kept:
+        return
+    chosen = _middles(step.total, _STEPS)
+    if step.number in chosen or step.number + 1 in chosen:
+        heads = torch.tensor(sorted(_middles(call.q.shape[1], _HEADS)))
+        shared = heads // (call.q.shape[1] // call.k.shape[1])
+        key_mask, protect = (None if mask is None else mask[:1] for mask in (call.layout.key_mask, call.layout.protect))
+        before = kept.get((layer, step.number - 1)) if step.number in chosen else None
+        q, k, v = call.q[:1, heads], call.k[:1, shared], call.v[:1, shared]
+        kept[layer, step.number] = Capture(
+            q, k, v, TokenLayout(call.layout.spans, key_mask, protect), call.scale, before
+        )
+
+
+def sample_photos() -> list[Image.Image]:
+    from skimage import data
+
+    return [Image.fromarray(photo) for photo in (data.astronaut(), data.rocket(), data.stereo_motorcycle()[0])]
+
+
+def load_vision_model() -> Any:
+    from transformers import AutoModel
+
+    try:
+        return AutoModel.from_pretrained(VISION_MODEL, attn_implementation="sdpa").eval()
+    except OSError as error:
+        raise ArgumentError(f"{VISION_MODEL} does not load; it is an 88 MB download from the hub: {error}") from None
+
+
+def from_photos(model: Any, photos: Sequence[Image.Image], device: torch.device, dtype: torch.dtype) -> list[Capture]:
+    """Every head. The layers are dealt out among the photographs."""
+    model, side = model.to(device, dtype), PHOTO_SIDE // model.config.patch_size
+    layout = TokenLayout((Span(1), Span.of_grid((1, side, side))))  # The class token stays exact, as text does.
+    captures = []
+    for index, photo in enumerate(photos):
+        pixels = torch.tensor(np.array(photo.resize((PHOTO_SIDE, PHOTO_SIDE), Image.Resampling.BICUBIC))) / 255
+        pixels = (pixels - torch.tensor(_PIXEL_MEAN)) / torch.tensor(_PIXEL_DEVIATION)
+        with _Recorder() as recorder:
+            model(pixels.permute(2, 0, 1)[None].to(device, dtype))
+        for call in recorder.calls[index % len(recorder.calls) :: len(photos)]:
+            captures.append(
+                Capture(call.query, call.key, call.value, layout, call.scale or call.query.shape[3] ** -0.5)
+            )
+    return captures
+
+
+class _Recorder(Replace):
+    def __init__(self) -> None:
+        super().__init__(F.scaled_dot_product_attention)
+        self.calls: list[SdpaCall] = []
+
+    def replacement(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self.calls.append(SdpaCall(*args, **kwargs))
+        return F.scaled_dot_product_attention(*args, **kwargs)
