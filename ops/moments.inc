@@ -6,7 +6,7 @@ inline void pack_metric(const mindsd_moments& call, int64_t head, Row* panels) {
   std::fill_n((float*)panels, ceil_div(size, kTileQueries) * size * kTileQueries, 0.f);
   for (int64_t row = 0; row < size; ++row)
     for (int64_t first = 0; first < size; first += kTileQueries)
-      load_row(at<float>(call.metric, 0, head, row) + first * call.metric.stride[3], call.metric.stride[3],
+      load_row(at<Float32>(call.metric, 0, head, row) + first * call.metric.stride[3], call.metric.stride[3],
                std::min<int64_t>(kTileQueries, size - first), (float*)(panels + first / kTileQueries * size + row));
 }
 

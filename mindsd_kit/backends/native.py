@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ class AttentionCall(ctypes.Structure):
     )
 
 
-_GROUP_FIELDS = (
+_GROUP_FIELDS: tuple[tuple[str, Any], ...] = (
     *((name, ctypes.c_int64) for name in ("heads", "tokens", "size", "count", "group", "dtype", "threads")),
     ("thread_pool", ctypes.c_void_p),
     ("x", TensorView),
