@@ -1,8 +1,14 @@
 """What the seam learns about one attention call."""
 
+import math
 from typing import NamedTuple
 
 import torch
+
+
+def most_tokens(inputs: list[torch.Tensor]) -> float:
+    """An upper bound on the sequence that a module makes of its `[B, S, C]` inputs."""
+    return sum(x.shape[1] for x in inputs if x.ndim == 3) or math.inf
 
 
 class Split(NamedTuple):

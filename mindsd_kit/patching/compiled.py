@@ -6,8 +6,8 @@ import torch
 
 from mindsd_kit.backends.execute import empty_output
 from mindsd_kit.errors import BackendError
-from mindsd_kit.patching.calls import SdpaCall, Split
-from mindsd_kit.patching.site import Site
+from mindsd_kit.patching.calls import SdpaCall, Split, most_tokens
+from mindsd_kit.patching.site import NO_SDPA, Site
 
 # A replayed CUDA graph would repeat the decisions of the step that it was captured in.
 _TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
@@ -44,6 +44,14 @@ def attend(
         out = site.attend_dense(call, kernel)
     promised = empty_output(query, value)
     return out if out.stride() == promised.stride() else promised.copy_(out)
+
+
+@torch.library.custom_op("mindsd_kit::_note_bypass", mutates_args=("site_tag",), **_TAGS)
+def note_bypass(site_tag: torch.Tensor, layer_tag: torch.Tensor, inputs: list[torch.Tensor], ulysses: int) -> None:
+    """Counts a layer whose processor computed attention by other means."""
+    site, layer = Site.tagged(site_tag), int(layer_tag)
+    if site.settings(layer, most_tokens(inputs) * ulysses, inputs[0].device, Split(ulysses)):
+        site.fall_back(layer, NO_SDPA)
 
 
 @torch.library.custom_op("mindsd_kit::_refuse_backward", mutates_args=())

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
 from mindsd_kit.patching import compiled, subclass, ulysses
-from mindsd_kit.patching.calls import SdpaCall, Split
+from mindsd_kit.patching.calls import SdpaCall, Split, most_tokens
 from mindsd_kit.patching.families import find_modules
-from mindsd_kit.patching.site import ALWAYS_DENSE, NATIVE, Site, tag
+from mindsd_kit.patching.site import ALWAYS_DENSE, NATIVE, NO_SDPA, Site, tag
 from mindsd_kit.runtime.schedule import Settings
 
 
@@ -97,7 +97,7 @@ def _attention_methods(base: Any) -> dict[str, Any]:
         deferred = torch.compiler.is_compiling() and split.ring == 1 and not mark.always_dense
         settings = None
         if not deferred and not mark.always_dense:
-            tokens = _most_tokens(tensors) if context is None else math.inf
+            tokens = most_tokens(tensors) if context is None else math.inf
             settings = mark.site.settings(mark.layer, tokens, tensors[0].device if tensors else None, split)
         kernel = _chosen_kernel(processor)
         if not (settings or deferred or (kernel == NATIVE and any(x.device.type == "npu" for x in tensors))):
@@ -114,15 +114,12 @@ def _attention_methods(base: Any) -> dict[str, Any]:
             if kernel != NATIVE:
                 processor._attention_backend = choice
         if settings and mode.projected and not mode.replaced:  # With no projection either, a cache answered.
-            mark.site.fall_back(mark.layer, "the attention processor made no SDPA call")
+            mark.site.fall_back(mark.layer, NO_SDPA)
+        elif deferred and mode.projected and not mode.replaced:
+            compiled.note_bypass(mark.site.tag, mark.layer_tag, [x.detach() for x in tensors], split.ulysses)
         return result
 
     return {"__call__": __call__}
-
-
-def _most_tokens(inputs: list[torch.Tensor]) -> float:
-    """An upper bound on the sequence that a module makes of its `[B, S, C]` inputs."""
-    return sum(x.shape[1] for x in inputs if x.ndim == 3) or math.inf
 
 
 def _chosen_kernel(processor: Any) -> str:
@@ -139,7 +136,7 @@ class _ReplaceSdpa(subclass.Replace):
         self.projected = self.replaced = False
 
     def __torch_function__(self, func: Any, *call: Any, **named: Any) -> Any:
-        if self.settings and func is F.linear:
+        if func is F.linear:
             self.projected = True
         return super().__torch_function__(func, *call, **named)
 
@@ -147,6 +144,7 @@ class _ReplaceSdpa(subclass.Replace):
         call = SdpaCall(*args, **kwargs).autocast()
         site = self.mark.site
         if torch.compiler.is_compiling():
+            self.replaced = self.replaced or call.is_self_attention()
             return compiled.attend(*call, site.tag, self.mark.layer_tag, self.kernel, self.split.ulysses)
         if self.settings and call.is_self_attention():
             self.replaced = True

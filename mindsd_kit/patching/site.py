@@ -24,6 +24,7 @@ from mindsd_kit.runtime.engine import Engine
 from mindsd_kit.runtime.schedule import Layer, Settings
 
 NATIVE = "native"
+NO_SDPA = "the attention processor made no SDPA call"
 ALWAYS_DENSE = -1  # in place of a layer number: cross-attention, which is not counted
 
 

@@ -234,6 +234,17 @@ def test_strict_raises_on_each_fallback_that_is_otherwise_reported(cause, reason
         assert reason in str(handle.report())
 
 
+def test_strict_sees_a_processor_without_sdpa_under_torch_compile():
+    job, _ = families.build("wan")
+    _processor(lambda q: (q @ q.mT).softmax(dim=3) @ q)(job, None)
+    job.model.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
+    with patch(job.pipe, CONFIG, strict=True), pytest.raises(FallbackError, match="no SDPA call"):
+        job()
+    with patch(job.pipe, CONFIG) as handle:
+        job()
+        assert handle.report().dense_calls == {"the attention processor made no SDPA call": 4}
+
+
 @pytest.mark.parametrize(
     "asked",
     [
