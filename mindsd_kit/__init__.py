@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mindsd_kit.errors import MindsdError
 
 if TYPE_CHECKING:
-    from mindsd_kit import layers
+    from mindsd_kit import compat, layers
     from mindsd_kit.config import Config, load_config
     from mindsd_kit.measure.comparing import compare
     from mindsd_kit.measure.tuning import tune
@@ -21,6 +21,7 @@ __all__ = [
     "Report",
     "SparseAttention",
     "compare",
+    "compat",
     "layers",
     "load_config",
     "patch",
@@ -45,8 +46,8 @@ if "torch" in sys.modules:  # Then it costs little to register `torch.ops.mindsd
 
 
 def __getattr__(name: str) -> object:
-    if name == "layers":
-        return import_module("mindsd_kit.layers")
+    if name in ("compat", "layers"):
+        return import_module(f"mindsd_kit.{name}")
     if name in _HOMES:
         return getattr(import_module(f"mindsd_kit.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'mindsd_kit' has no attribute {name!r}")

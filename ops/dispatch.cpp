@@ -6,7 +6,10 @@ namespace mindsd {
 const Kernel* find_kernel(int64_t index) {
   const Kernel* usable[3];
   int64_t count = 0;
-#ifdef __x86_64__
+#if defined(__x86_64__) && defined(MINDSD_EMULATE_TARGETS)
+  usable[count++] = &kAvx512Kernel;
+  usable[count++] = &kAvx2Kernel;
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl"))
     usable[count++] = &kAvx512Kernel;

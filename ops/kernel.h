@@ -78,7 +78,10 @@ extern const Kernel kBaselineKernel, kAvx2Kernel, kAvx512Kernel;
 }  // namespace mindsd
 
 #define MINDSD_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
+#ifdef MINDSD_EMULATE_TARGETS  // For tests: every tiling is built from the instructions that all processors have.
+#define MINDSD_BEGIN_TARGET(features)
+#define MINDSD_END_TARGET
+#elif defined(__clang__)
 #define MINDSD_BEGIN_TARGET(features) \
   MINDSD_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define MINDSD_END_TARGET MINDSD_PRAGMA(clang attribute pop)

@@ -1,17 +1,27 @@
 """The table of benchmarks."""
 
+import functools
 from collections.abc import Callable, Iterator
 
-from mindsd_kit.measure import operators, pipelines, sparse_kernel
+from mindsd_kit.measure import operators, pipelines, sparse_call, sparse_kernel
 from mindsd_kit.measure.timing import Case, Setup
 
-SUITES: dict[str, Callable[[Setup], Iterator[Case]]] = {
+Suites = dict[str, Callable[[Setup], Iterator[Case]]]
+
+DEFAULT_SUITES: Suites = {
     "sparse": sparse_kernel.speed,
+    "full": functools.partial(sparse_kernel.speed, share=1),
+    "half": sparse_kernel.half_types,
     "precision": sparse_kernel.precision,
     "relpos": operators.rel_pos,
     "roll": operators.roll,
     "fused": operators.fused,
     "overhead": pipelines.short_sequences,
-    "presets": pipelines.presets,
 }
-DEFAULT_SUITES = [name for name in SUITES if name != "presets"]  # That one takes minutes.
+# Each of the others takes minutes on a CPU.
+SUITES: Suites = {
+    **DEFAULT_SUITES,
+    "adaptive": sparse_call.adaptive,
+    "block": sparse_call.wan_block,
+    "scale": sparse_kernel.scaling,
+}

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -27,6 +27,15 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
     before = _resident_peak()
     run()
     return _resident_peak() - before
+
+
+def memory_note(run: Callable[[], torch.Tensor], qkv: Sequence[torch.Tensor]) -> str:
+    """An attention call's working memory, beside the size of its inputs."""
+    run()  # The first call also loads code.
+    peak = peak_bytes(run, qkv[0].device)
+    if peak is None:
+        return ""
+    return f"working memory {max(peak - qkv[0].nbytes, 0) / sum(x.nbytes for x in qkv):.0%} of Q, K and V"
 
 
 def _resident_peak() -> int:

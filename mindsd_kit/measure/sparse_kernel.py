@@ -10,32 +10,43 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from mindsd_kit.backends import native
 from mindsd_kit.backends.choice import choose_backend
-from mindsd_kit.layers import block_sparse_attention
+from mindsd_kit.layers import block_sparse_attention, sparse_attention
 from mindsd_kit.layers.masks.methods import plan_blocks
-from mindsd_kit.layout import Span, TokenLayout
+from mindsd_kit.layout import Grid, Span, TokenLayout
 from mindsd_kit.measure import float64
 from mindsd_kit.measure.float64 import relative_error
+from mindsd_kit.measure.memory import memory_note
 from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
-from mindsd_kit.plan import block_count
+from mindsd_kit.plan import BlockPlan, block_count
 
 HEAD_SIZES, BLOCK = (64, 128), 128
 FLOAT32_LIMIT = 1e-5
 CPU_TOKENS = 8192
-VIDEO_GRIDS = {32_760: (21, 30, 52), 75_600: (21, 45, 80)}  # Wan at 480p and 720p
+WAN_480P, WAN_720P, HUNYUAN_720P = 32_760, 75_600, 118_800
+_VIDEO_GRIDS = {WAN_480P: (21, 30, 52), WAN_720P: (21, 45, 80), HUNYUAN_720P: (33, 45, 80)}
 _CHECKED_ROWS = 64
-_SDPA, _FLEX, _PLANNING = "dense SDPA", "FlexAttention", "rainfusion planning"
+_SDPA, _FLEX, _PEAK = "dense SDPA", "FlexAttention", "multiply-add peak"
+_PEAK_TASKS = 200  # for each thread: some tens of milliseconds
 _CUDA_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
 
-class _Problem:
-    """Seeded inputs, with a random fifth of the key blocks kept for each head and query block."""
+def grid_of(tokens: int) -> Grid:
+    height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
+    return _VIDEO_GRIDS.get(tokens, (1, height, tokens // height))
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> None:
+
+class _Problem:
+    """Seeded inputs, with a random share of the key blocks kept for each head and query block."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int, share: float = 0.2, heads: int = 4
+    ) -> None:
         generator = torch.Generator().manual_seed(0)
-        heads, blocks = 4 if device.type == "cpu" else 12, block_count(tokens, BLOCK)
+        heads, blocks = heads if device.type == "cpu" else 12, block_count(tokens, BLOCK)
         self.qkv = torch.randn(3, 1, heads, tokens, head_size, generator=generator).to(device, dtype)
-        self.kept = math.ceil(blocks / 5)
+        self.kept = math.ceil(blocks * share - 1e-9)
         self.mask = (torch.rand(1, heads, blocks, blocks, generator=generator).argsort(dim=3) < self.kept).to(device)
         self.rows = torch.linspace(0, tokens - 1, _CHECKED_ROWS).long().to(device)
         self.row_mask = self.mask[:, :, self.rows // BLOCK].repeat_interleave(BLOCK, dim=3)[..., :tokens]
@@ -46,12 +57,22 @@ class _Problem:
         q, k, v = self.qkv
         return block_sparse_attention(q, k, v, self.mask)
 
-    def plan(self) -> object:
+    def plan(self, method: str) -> object:
+        q, k, v = self.qkv
+        return plan_blocks(
+            method, q, k, TokenLayout((Span.of_grid(grid_of(q.shape[2])),)), 0.8, None, q.shape[3] ** -0.5, v=v
+        )
+
+    def multiply_adds(self) -> int:
         q, k, _ = self.qkv
-        tokens = q.shape[2]
-        height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
-        layout = TokenLayout((Span.of_grid(VIDEO_GRIDS.get(tokens, (1, height, tokens // height))),))
-        return plan_blocks("rainfusion", q, k, layout, 0.8, None, 1.0)
+        return 2 * q.shape[3] * int(BlockPlan(self.mask, (BLOCK, BLOCK)).work(q, k)[0])
+
+    def checked_case(self) -> tuple[Case, Entry, float]:
+        """A case that has passed if our result is right, our entry, and the limit on its error."""
+        _, ours, limit = self.check()
+        q, blocks = self.qkv[0], self.mask.shape[3]
+        title = f"block_sparse_attention: {q.shape[2]} tokens, {q.shape[1]} heads of {q.shape[3]}, {q.dtype}"
+        return Case(f"{title}, {self.kept} of {blocks} blocks kept", passed=ours.within(limit)), ours, limit
 
     def error(self, out: torch.Tensor, expected: torch.Tensor) -> float:
         return relative_error(out[:, :, self.rows], expected)
@@ -82,19 +103,15 @@ class _Problem:
         return lambda: compiled(q, k, v, block_mask=mask)
 
 
-def speed(setup: Setup) -> Iterator[Case]:
+def speed(setup: Setup, share: float = 0.2) -> Iterator[Case]:
     on_cpu = setup.device.type == "cpu"
-    for tokens in [setup.tokens] if setup.tokens else [CPU_TOKENS] if on_cpu else VIDEO_GRIDS:
+    for tokens in [setup.tokens] if setup.tokens else [CPU_TOKENS] if on_cpu else [WAN_480P, WAN_720P]:
         for head_size in HEAD_SIZES if on_cpu else HEAD_SIZES[-1:]:
-            yield _speed_case(setup, tokens, head_size)
+            yield _speed_case(setup, _Problem(setup.device, setup.dtype, tokens, head_size, share))
 
 
-def _speed_case(setup: Setup, tokens: int, head_size: int) -> Case:
-    problem = _Problem(setup.device, setup.dtype, tokens, head_size)
-    _, ours, limit = problem.check()
-    _, heads, blocks, _ = problem.mask.shape
-    title = f"block_sparse_attention: {tokens} tokens, {heads} heads of {head_size}, {setup.dtype}"
-    case = Case(f"{title}, {problem.kept} of {blocks} blocks kept", passed=ours.within(limit))
+def _speed_case(setup: Setup, problem: _Problem) -> Case:
+    case, ours, limit = problem.checked_case()
     runs: dict[str, Callable[[], object]] = {}
 
     def enter(name: str, prepare: Callable[[], Callable[[], torch.Tensor]], expected: torch.Tensor) -> None:
@@ -111,13 +128,62 @@ def _speed_case(setup: Setup, tokens: int, head_size: int) -> Case:
     for kernel in _CUDA_KERNELS if setup.device.type == "cuda" else [None]:
         name = _SDPA if kernel is None else f"{_SDPA} ({kernel.name.lower()})"
         enter(name, functools.partial(problem.sdpa, kernel), problem.dense)
-    enter(_FLEX, problem.flex, problem.masked)
-    case.entries += [ours, planning := Entry(_PLANNING, note="on top, in a sparse_attention call")]
-    if case.passed:
-        problem.plan()
-        time_interleaved(case, {**runs, OURS: problem.ours, _PLANNING: problem.plan}, setup)
-        planning.speed_up = None
+    if not problem.mask.all():
+        enter(_FLEX, problem.flex, problem.masked)
+    case.entries.append(ours)
+    if not case.passed:
+        return case
+    extras: dict[str, Callable[[], object]] = {
+        f"{method} planning": functools.partial(problem.plan, method) for method in ("rainfusion", "adaptive")
+    }
+    if setup.device.type == "cpu" and not native.why_missing():
+        extras[_PEAK] = functools.partial(native.multiply_adds, _PEAK_TASKS * torch.get_num_threads())
+    results = {name: run() for name, run in extras.items()}
+    case.entries += (entries := [Entry(name, note="on top, in a sparse_attention call") for name in extras])
+    time_interleaved(case, {**runs, OURS: problem.ours, **extras}, setup)
+    for entry in entries:
+        entry.speed_up = None
+        if isinstance(done := results[entry.name], int) and entry.seconds and ours.seconds:
+            entry.note = f"{2 * done / entry.seconds / 1e9:.0f} GFLOP/s"
+            ours.note += f", {problem.multiply_adds() / ours.seconds / (done / entry.seconds):.1%} of the peak"
     return case
+
+
+def half_types(setup: Setup) -> Iterator[Case]:
+    """The same call in each type, with float32 as the baseline."""
+    for head_size in HEAD_SIZES:
+        tokens = setup.tokens or CPU_TOKENS
+        case, runs = Case(f"block_sparse_attention by type: {tokens} tokens, head size {head_size}"), {}
+        for dtype in native.DTYPES:
+            problem = _Problem(setup.device, dtype, tokens, head_size)
+            checked, entry, _ = problem.checked_case()
+            entry.name, entry.is_baseline, runs[str(dtype)] = str(dtype), dtype == torch.float32, problem.ours
+            case.entries.append(entry)
+            case.passed &= checked.passed
+        if case.passed:
+            time_interleaved(case, runs, setup)
+        yield case
+
+
+def scaling(setup: Setup) -> Iterator[Case]:
+    """A long sequence beside a tenth of it: the time for each kept block, and the working memory."""
+    longest = setup.tokens or HUNYUAN_720P
+    problems = [_Problem(setup.device, setup.dtype, tokens, 128, heads=2) for tokens in (longest // 10, longest)]
+    case = Case(f"block_sparse_attention by length: head size 128, {setup.dtype}, a fifth of the blocks kept")
+    for problem in problems:
+        checked, entry, _ = problem.checked_case()
+        entry.name = f"{problem.qkv.shape[3]} tokens"
+        case.entries.append(entry)
+        case.passed &= checked.passed
+    if case.passed:
+        time_interleaved(case, {e.name: p.ours for e, p in zip(case.entries, problems, strict=True)}, setup)
+    for entry, problem in zip(case.entries, problems, strict=True):
+        if entry.seconds:
+            q, k, v = problem.qkv
+            whole = functools.partial(sparse_attention, q, k, v, grid=grid_of(q.shape[2]), method="adaptive")
+            per_block = entry.seconds / int(problem.mask.sum())
+            entry.note = f"{per_block * 1e6:.1f} µs a block; in an adaptive call, {memory_note(whole, (q, k, v))}"
+    yield case
 
 
 def precision(setup: Setup) -> Iterator[Case]:

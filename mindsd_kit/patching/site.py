@@ -16,7 +16,7 @@ from mindsd_kit.errors import UnsupportedModelError
 from mindsd_kit.layers.arguments import softmax_scale
 from mindsd_kit.layers.fused import mask_and_bias
 from mindsd_kit.layout import Grid, Span, TokenLayout
-from mindsd_kit.patching import ulysses
+from mindsd_kit.patching import conditioning, ulysses
 from mindsd_kit.patching.calls import SdpaCall, Split
 from mindsd_kit.patching.families import Family, find_modules
 from mindsd_kit.patching.steps import StepTracker
@@ -45,6 +45,8 @@ class Site:
         self.forward_parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
         self._steps = steps
         self.model_config = getattr(model, "config", None)
+        self._takes_first_frame = conditioning.takes_first_frame(steps.pipeline, self.model_config)
+        self._starts_from_image = False
         self.cache_stores: list[dict[str, object]] = []
         self._layer_count = len(find_modules(model, family.self_attention))
         if not self._layer_count:
@@ -66,6 +68,7 @@ class Site:
     def observe(self, timestep: torch.Tensor | None, sides: Sequence[int], positions: torch.Tensor | None) -> None:
         """Learn the step and the grids of a forward pass, from their sides or from a tensor of positions."""
         self._in_forward = True
+        self._starts_from_image = conditioning.starts_from_image(timestep, self._takes_first_frame)
         if timestep is not None:  # With a timestep per token, conditioning tokens have lower ones.
             self._steps.observe(self.family.to_scheduler_time(float(timestep.max())), per_token=timestep.ndim == 2)
         if positions is not None and self.family.decode is not None:
@@ -130,7 +133,8 @@ class Site:
             arrival = ulysses.arrival_order(text, tokens - text, split.ulysses, call.query.device)
             natural = inverse(arrival)
         q, k, v = (reorder(x, natural) for x in (call.query, call.key, call.value))
-        layout = TokenLayout(spans, None if real is None else reorder(real, natural)[:, 0, :, 0])
+        key_mask = None if real is None else reorder(real, natural)[:, 0, :, 0]
+        layout = TokenLayout(spans, key_mask, starts_from_image=self._starts_from_image)
         out = self.engine.attend(q, k, v, layout, self._layer(layer), settings, softmax_scale(call.scale, q.shape[3]))
         return None if out is None else reorder(out, arrival)
 

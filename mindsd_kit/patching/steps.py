@@ -19,11 +19,15 @@ class StepTracker:
         self._direction = 0.0
         self.set_by_user = False
 
+    @property
+    def pipeline(self) -> object | None:
+        return self._pipeline and self._pipeline()
+
     def observe(self, timestep: float, per_token: bool) -> None:
         """Call before each forward pass, with its timestep in the scheduler's units."""
         if self.set_by_user:
             return
-        pipeline = self._pipeline and self._pipeline()
+        pipeline = self.pipeline
         self._scheduler = getattr(pipeline, "scheduler", self._scheduler)  # Users replace schedulers.
         index = self._find(timestep, per_token)
         if index is None:

@@ -9,20 +9,15 @@ from mindsd_kit import MindsdError
 from mindsd_kit.backends import grouping, native
 
 
-@pytest.fixture(params=["torch", *native.instruction_sets()], scope="module")
-def group(request):
+@pytest.fixture(scope="module")
+def group(planning_code):
     def run(x, size, metric=None, order=None, count=None):
         _, heads, tokens, width = x.shape
         metric = (torch.eye(width) if metric is None else metric).expand(1, heads, -1, -1)
         order = (torch.arange(tokens) if order is None else order)[None, None]
         return grouping.group_tokens(x, metric, order, torch.tensor(tokens if count is None else count), size)[0]
 
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "torch":
-            patch.setattr(grouping.cpu, "takes", lambda x: False)
-        else:
-            patch.setenv(native.INSTRUCTION_SET_VARIABLE, request.param)
-        yield run
+    return run
 
 
 @settings(max_examples=25)

@@ -1,5 +1,5 @@
 // Runs random calls through every instruction set, against double precision. It needs no Python, so it can be
-// built with sanitizers or for another processor.
+// built for another processor.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -77,10 +77,41 @@ double random_call(int64_t instruction_set) {
   return worst;
 }
 
+// Groups points that lie on a line, and returns the largest error of the groups' ranks, means and distances.
+double random_grouping(int64_t instruction_set) {
+  const int64_t tokens = pick(1, 600), size = pick(1, 256), group = pick(1, 70), groups = (tokens - 1) / group + 1;
+  const auto direction = normal(size);
+  const auto rank = shuffled(tokens);
+  std::vector<float> x(tokens * size), metric(size * size), means(groups * size), distances(groups * group);
+  for (int64_t i = 0; i < tokens * size; ++i) x[i] = direction[i % size] * rank[i / size] / tokens;
+  for (int64_t d = 0; d < size; ++d) metric[d * size + d] = 1.f / size;
+  auto order = shuffled(tokens);
+  const mindsd_tensor points = {x.data(), {0, 0, size, 1}}, weights = {metric.data(), {0, 0, size, 1}};
+  const mindsd_grouping grouping = {1, tokens, size, tokens, group, 0, pick(1, 3), nullptr, points, weights, order.data()};
+  const mindsd_moments moments = {
+      1, tokens, size, tokens, group, 0, pick(1, 3), nullptr, points, weights, {order.data(), {0, 0, 1}},
+      means.data(), distances.data()};
+  if (mindsd_group_tokens(&grouping, instruction_set) || mindsd_group_moments(&moments, instruction_set)) return INFINITY;
+
+  double worst = 0;
+  auto note = [&](double error) { worst = std::isnan(error) ? INFINITY : std::max(worst, std::abs(error)); };
+  const double length = std::inner_product(direction.begin(), direction.end(), direction.begin(), 0.0) / size;
+  for (int64_t first = 0; first < tokens; first += group) {
+    const int64_t count = std::min(group, tokens - first);
+    int64_t low = tokens, high = 0;
+    for (int64_t i = first; i < first + count; ++i) low = std::min(low, rank[order[i]]), high = std::max(high, rank[order[i]]);
+    note(high - low + 1 - count);
+    const double middle = (low + high) / 2.0;
+    for (int64_t d = 0; d < size; ++d) note(means[first / group * size + d] - direction[d] * middle / tokens);
+    for (int64_t i = first; i < first + count; ++i) note(distances[i] - length * std::pow((rank[order[i]] - middle) / tokens, 2));
+  }
+  return worst;
+}
+
 int main() {
   for (int64_t index = 0; mindsd_instruction_set(index); ++index) {
     double worst = 0;
-    for (int round = 0; round < 40; ++round) worst = std::max(worst, random_call(index));
+    for (int round = 0; round < 40; ++round) worst = std::max({worst, random_call(index), random_grouping(index)});
     std::printf("%s %g\n", mindsd_instruction_set(index), worst);
   }
 }

@@ -1,28 +1,48 @@
-"""The C++ kernels under sanitizers, and for Arm. On Debian, the latter needs g++-aarch64-linux-gnu and qemu-user."""
+"""Other builds of the C++ kernels. On Debian, the one for Arm needs g++-aarch64-linux-gnu and qemu-user."""
 
-import shutil
+import os
+import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
 OPS = HERE.parents[1] / "ops"
+PROPERTY_TESTS = [f"tests/backends/test_{name}.py" for name in ("plans", "grouping", "moments")]
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("compiler", "flags", "runner"),
-    [
-        pytest.param("c++", ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"], [], id="sanitizers"),
-        pytest.param("aarch64-linux-gnu-g++", ["-O3", "-static"], ["qemu-aarch64"], id="neon"),
-    ],
-)
-def test_random_calls(compiler, flags, runner, tmp_path):
-    if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
-        pytest.skip(f"needs {missing}")
-    sources, program = [HERE / "check.cpp", *OPS.glob("*.cpp")], tmp_path / "check"
-    subprocess.run([compiler, "-std=c++17", "-pthread", *flags, "-I", OPS, *sources, "-o", program], check=True)
-    errors = dict(line.split() for line in subprocess.check_output([*runner, program], text=True).splitlines())
-    assert max(map(float, errors.values())) < 1e-5
-    assert not runner or list(errors) == ["neon"]
+def build(compiler, flags, target, *more_sources):
+    sources = [*more_sources, *OPS.glob("*.cpp")]
+    subprocess.run([compiler, "-std=c++17", "-pthread", *flags, "-I", OPS, *sources, "-o", target], check=True)
+    return target
+
+
+def test_neon_under_qemu(tmp_path):
+    program = build("aarch64-linux-gnu-g++", ["-O3", "-static"], tmp_path / "check", HERE / "check.cpp")
+    name, error = subprocess.check_output(["qemu-aarch64", program], text=True).split()
+    assert name == "neon"
+    assert float(error) < 1e-5
+
+
+def test_property_tests_of_every_tiling_under_sanitizers(tmp_path):
+    """The tilings are emulated, so the one with 16 lanes runs without AVX-512 too."""
+    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DMINDSD_EMULATE_TARGETS", "-w"]
+    library = build("g++", [*flags, "-shared", "-fPIC"], tmp_path / "kernels.so")
+    runtimes = (
+        subprocess.check_output(["g++", f"-print-file-name=lib{name}.so"], text=True) for name in ("asan", "stdc++")
+    )
+    environment = {
+        **os.environ,
+        "MINDSD_TEST_LIBRARY": str(library),
+        "LD_PRELOAD": " ".join(path.strip() for path in runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",  # Python itself leaks at exit.
+    }
+    chosen = ["-m", "not slow", "-k", "not reference and not torch and not triton"]
+    command = [sys.executable, "-m", "pytest", "-sv", "-p", "tests.native.other_library", *chosen, *PROPERTY_TESTS]
+    result = subprocess.run(command, env=environment, cwd=OPS.parent, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert "avx512" in result.stdout or platform.machine() != "x86_64"

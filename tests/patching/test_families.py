@@ -9,7 +9,7 @@ import torch
 from mindsd_kit import MindsdError, patch, unpatch
 from mindsd_kit.experimental import Family, register_family
 from mindsd_kit.layout import Span
-from mindsd_kit.patching import grids
+from mindsd_kit.patching import conditioning, grids
 from mindsd_kit.patching.families import FAMILIES
 from mindsd_kit.runtime.engine import Engine
 from tests.support import families, oracle, pipelines
@@ -46,6 +46,24 @@ def test_exact_at_sparsity_zero_on_schedule_and_undone(built, seen):
     assert [layer for *_, layer in seen] == list(range(expected.layers)) * 2
     unpatch(job.pipe)
     assert torch.equal(job(), before)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("name", ["wan", "wan_i2v", "wan_ti2v", "hunyuan_video", "ltx_condition"])
+def test_only_a_given_first_frame_stays_exact(name, bare):
+    job, expected = families.build(name)
+    handle, calls = patch(job.model if bare else job.pipe, {"method": "adaptive", "sparsity": 1, "min_tokens": 0}), []
+    handle._engine.listener = calls.append
+    job(num_inference_steps=2)
+    call, frame = calls[0], math.prod(expected.grids[0][1:])
+    real = None if call.layout.key_mask is None else call.layout.key_mask[:, None, None]
+    exact = oracle.attention(call.q, call.k, call.v, real)[0]
+    assert (oracle.error(call.out[:, :, :frame], exact[:, :, :frame]) < 1e-5) == (name == "wan_i2v")
+
+
+def test_a_frame_with_a_lower_timestep_is_a_given_one():
+    assert conditioning.starts_from_image(torch.tensor([[0.0, 0.0, 900.0, 900.0]]), takes_one=False)
+    assert not conditioning.starts_from_image(torch.full((2, 4), 900.0), takes_one=True)
 
 
 def most_changed(job, seen, **changes):

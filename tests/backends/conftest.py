@@ -1,0 +1,14 @@
+import pytest
+
+from mindsd_kit.backends import cpu, native
+
+
+@pytest.fixture(params=["torch", *native.instruction_sets()], scope="module")
+def planning_code(request):
+    """Each form of the planning operators: the accelerators' plain torch, and each native kernel."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "torch":
+            patch.setattr(cpu, "takes", lambda x: False)
+        else:
+            patch.setenv(native.INSTRUCTION_SET_VARIABLE, request.param)
+        yield
