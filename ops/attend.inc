@@ -39,10 +39,15 @@ inline Row exponentiate(Row* scores, int64_t keys, const Row peak) {
 // Weights may reach 2^kHeadroom before the running sums are rescaled, so that they seldom are.
 constexpr float kHeadroom = 4;
 
-inline bool any_above(const Row& a, const Row& b, float margin) {
-  Vec above = {};
-  MINDSD_EACH(i, kTileVectors) above = a.part[i] - b.part[i] > margin ? Vec{} + 1 : above;
-  return sum_lanes(above) > 0;
+// Puts `peak` back to `maximum` for each query within the headroom, and says whether any is not.
+inline bool must_rescale(Row& peak, const Row& maximum) {
+  Vec raised = {};
+  MINDSD_EACH(i, kTileVectors) {
+    const auto is_above = peak.part[i] - maximum.part[i] > kHeadroom;
+    peak.part[i] = is_above ? peak.part[i] : maximum.part[i];
+    raised = is_above ? Vec{} + 1 : raised;
+  }
+  return sum_lanes(raised) > 0;
 }
 
 // Asks for the next chunk a few rows at a time, so that memory works while the arithmetic runs.
@@ -128,7 +133,7 @@ struct QueryTask {
       Row &maximum = ((Row*)scratch.maxima)[tile], &sum = ((Row*)scratch.sums)[tile], peak = maximum;
       Row *queries = (Row*)scratch.queries + tile * head_size, *outputs = (Row*)scratch.outputs + tile * value_size;
       multiply(RowList{scratch.rows}, rows, queries, head_size, scores, StoreScores{peak, ahead});
-      if (any_above(peak, maximum, kHeadroom)) {
+      if (must_rescale(peak, maximum)) {
         Row decay = maximum;
         exponentiate(&decay, 1, peak);
         for (int64_t d = 0; d < value_size; ++d) MINDSD_EACH(i, kTileVectors) outputs[d].part[i] *= decay.part[i];
