@@ -55,4 +55,4 @@ setup-oldest:
 
 # torch 2.9 comes with a Triton too old for our kernel, and cannot host the tests' pretend NPU.
 test-oldest: setup-oldest
-	"$(OLDEST)/bin/python" -m pytest -q -rfEs --ignore tests/backends/test_triton.py --ignore tests/backends/test_npu.py
+	"$(OLDEST)/bin/python" -m pytest -q -rfEs -k "not triton" --ignore tests/backends/test_npu.py

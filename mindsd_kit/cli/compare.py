@@ -1,14 +1,12 @@
 """`mindsd compare`."""
 
-import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from mindsd_kit.cli import flags, measuring
-from mindsd_kit.cli.console import print_result, say
+from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 
 
 @flags.with_pipeline_flags
@@ -28,7 +26,7 @@ def compare(
     measuring.check_output(output or media.unused_name(".html"), (".html", ".htm"), overwrite)
     [job] = read_jobs(shared)
 
-    with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
+    with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
         from mindsd_kit.measure.comparing import run_comparison
         from mindsd_kit.measure.runner import refuse_ulysses

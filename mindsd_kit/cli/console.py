@@ -1,8 +1,10 @@
 """Terminal output. Results go to standard output, and everything else to standard error."""
 
+import contextlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -13,6 +15,20 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def libraries_print_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result. Native code prints too: gloo does in torch 2.9."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def print_result(text: str, data: dict[str, Any], as_json: bool) -> None:

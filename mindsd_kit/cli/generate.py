@@ -1,14 +1,12 @@
 """`mindsd generate`."""
 
-import contextlib
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags
-from mindsd_kit.cli.console import print_result
+from mindsd_kit.cli.console import libraries_print_to_stderr, print_result
 from mindsd_kit.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -58,7 +56,7 @@ def _generate_one(
 
     media.check_output(output or media.unused_name(".mp4"), overwrite)
     [job] = read_jobs(shared)
-    with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
+    with libraries_print_to_stderr():
         from mindsd_kit.cli import ranks, running
         from mindsd_kit.cli.pipelines import Source
         from mindsd_kit.patching import patch, ulysses
@@ -91,7 +89,7 @@ def _generate_rows(
 
     jobs = read_jobs(shared, prompts)
     folder.check()
-    with contextlib.redirect_stdout(sys.stderr):
+    with libraries_print_to_stderr():
         from mindsd_kit.cli import batch, ranks
         from mindsd_kit.cli.pipelines import Source
 

@@ -16,7 +16,7 @@ from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.jobs import Job, Problems
 from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.patching import ulysses
+from mindsd_kit.patching import ulysses, versions
 from mindsd_kit.patching.families import FAMILIES, unsupported
 
 _WAN_VAE = "AutoencoderKLWan"  # It loses visible quality in half precision.
@@ -131,11 +131,12 @@ class Source:
                 heads = self._config_of(component).get("num_attention_heads", 0)
                 ulysses.check_splittable(class_name, FAMILIES[class_name], heads, degree)
         ulysses.check_processes(degree)
+        versions.require_ulysses()
 
     def _load_weights(self, model: str) -> Any:
         dtypes = {"default": self.dtype, "vae": torch.float32} if self._classes.get("vae") == _WAN_VAE else self.dtype
         try:
-            return diffusers.DiffusionPipeline.from_pretrained(model, dtype=dtypes)
+            return diffusers.DiffusionPipeline.from_pretrained(model, **versions.dtype_argument(dtypes))
         except Exception as error:  # Damaged files raise each library's own types.
             raise _load_failure(model, error) from None
 
@@ -166,9 +167,14 @@ def _read_index(model: str) -> tuple[type, dict[str, str]]:
         raise ArgumentError(f"--model {model} is not a folder; give a diffusers folder or a hub id")
     try:
         index = diffusers.DiffusionPipeline.load_config(model)
-        pipeline_class = getattr(diffusers, index["_class_name"])
+        pipeline_class = getattr(diffusers, index["_class_name"], None)
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise _load_failure(model, error) from None
+    if pipeline_class is None:
+        raise ArgumentError(
+            f"--model {model} is a {index['_class_name']}, which diffusers {diffusers.__version__} does not have; "
+            "run `pip install --upgrade diffusers`, or load it in a --pipeline of your own"
+        )
     entries = {name: entry for name, entry in index.items() if isinstance(entry, list) and len(entry) == 2}
     classes = {name: class_name for name, (_, class_name) in entries.items() if isinstance(class_name, str)}
     if not any(name in classes.values() for name in FAMILIES):

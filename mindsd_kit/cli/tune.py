@@ -1,14 +1,12 @@
 """`mindsd tune`."""
 
-import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags, measuring
-from mindsd_kit.cli.console import print_result, say
+from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
 
 
@@ -35,7 +33,7 @@ def tune(
     jobs = read_jobs(shared, prompts)
     folder = output.with_name(f"{output.name}.state")
 
-    with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
+    with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
         from mindsd_kit.measure.inspection import spread
         from mindsd_kit.measure.tune_calls import MOST_CALLS

@@ -18,6 +18,7 @@ from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.pipelines import Source
 from tests.support import pipelines
+from tests.support.marks import needs_ulysses
 
 SMALL = ("--steps", 1, "--frames", 1, "--height", 16, "--width", 16, "--device", "cpu")
 BATCH = ("generate", "--prompts", "jobs.jsonl", "--output", "out/", *SMALL)
@@ -285,7 +286,7 @@ def test_kill_9(mindsd, made, pytestconfig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "degree"), [(2, 1), (4, 2)])
+@pytest.mark.parametrize(("processes", "degree"), [(2, 1), pytest.param(4, 2, marks=needs_ulysses)])
 def test_torchrun_shares_rows_and_outlives_a_failure_on_one_rank(mindsd, made, pytestconfig, processes, degree):
     prompts = [*COLOURS, "white", "yellow"]
     write_rows(*prompts)

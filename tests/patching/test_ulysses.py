@@ -10,6 +10,7 @@ from PIL import Image
 
 from mindsd_kit import MindsdError, patch
 from tests.support import families
+from tests.support.marks import needs_ulysses
 
 
 def torchrun(folder, root, *arguments):
@@ -25,6 +26,7 @@ def torchrun(folder, root, *arguments):
 
 
 @pytest.mark.slow
+@needs_ulysses
 def test_two_processes_equal_one(tmp_path, pytestconfig):
     output = torchrun(tmp_path, pytestconfig.rootpath, "-m", "tests.support.ulysses_worker")
     assert output.count("all compared") == 2
@@ -32,6 +34,7 @@ def test_two_processes_equal_one(tmp_path, pytestconfig):
 
 
 @pytest.mark.slow
+@needs_ulysses
 def test_generate_writes_one_file(tmp_path, pytestconfig):
     command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "5", "--json"]
     data = json.loads(torchrun(tmp_path, pytestconfig.rootpath, *command, "--output", "two.png", "--ulysses", 2))

@@ -1,0 +1,23 @@
+import json
+from pathlib import Path
+
+import diffusers
+import pytest
+
+from mindsd_kit.cli.pipelines import Source
+
+
+def test_a_pipeline_from_a_newer_diffusers(mindsd):
+    Path("model_index.json").write_text(json.dumps({"_class_name": "FuturePipeline"}))
+    result = mindsd("generate", "--model", ".", "--prompt", "a cat")
+    assert result.code == 2
+    assert f"FuturePipeline, which diffusers {diffusers.__version__} does not have" in result.err
+
+
+def test_ulysses_is_refused_before_weights_load(mindsd, monkeypatch):
+    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.patching.ulysses.world_size", lambda: 2)
+    monkeypatch.setattr(diffusers, "__version__", "0.36.0")
+    result = mindsd("generate", "--ulysses", 2)
+    assert result.code == 2
+    assert "needs diffusers 0.39" in result.err
