@@ -141,14 +141,14 @@ struct QueryTask {
         maximum = peak;
       }
       for (int64_t row = 0; summaries && row < rows; ++row)
-        for (Vec& part : scores[row].part) part += scratch.log_counts[row];
+        for (Vec& part : scores[row].part) part += scratch.counts[row];
       const Row added = exponentiate(scores, rows, maximum);
       MINDSD_EACH(i, kTileVectors) sum.part[i] += added.part[i];
       multiply(ColumnsOf{scratch.rows, head_size}, value_size, scores, rows, outputs, AddToOutputs{ahead});
     }
     waiting -= rows;
     std::copy_n(scratch.rows + rows, waiting, scratch.rows);
-    if (summaries) std::copy_n(scratch.log_counts + rows, waiting, scratch.log_counts);
+    if (summaries) std::copy_n(scratch.counts + rows, waiting, scratch.counts);
   }
 
   // Rows are gathered into full chunks, so small scattered blocks run as fast as long runs.
@@ -172,7 +172,7 @@ struct QueryTask {
       const int64_t end = keeps(block) ? first : std::min(first + per_block, groups);
       for (int64_t group = first; group < end; ++group) {
         const int64_t left = packed.length - group * size;
-        scratch.log_counts[waiting] = left >= size ? full_group : std::log2(float(left));
+        scratch.counts[waiting] = left >= size ? full_group : std::log2(float(left));
         enqueue(call.kv_len + group, true);
       }
     }

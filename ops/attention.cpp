@@ -15,8 +15,10 @@ bool is_valid(const mindsd_attention& call) {
   if (!are_extents({call.batch, call.heads, call.kv_heads, call.q_len, call.kv_len}) ||
       !are_extents({call.q_block, call.kv_block, call.threads}))
     return false;
-  for (const mindsd_tensor* tensor : {&call.q, &call.k, &call.v, &call.out, &call.lse, &call.block_mask})
+  for (const mindsd_tensor* tensor : {&call.q, &call.k, &call.v, &call.out, &call.block_mask})
     if (!tensor->data) return false;
+  const bool is_probe = within(call.levels, 1, 255) && call.q_block == 1 && call.out.stride[3] == 1;
+  if (call.levels ? !is_probe : !call.lse.data) return false;
   return within(call.head_size, 1, MINDSD_MAX_HEAD_SIZE) && within(call.value_size, 1, MINDSD_MAX_HEAD_SIZE) &&
          is_dtype(call.dtype) && call.heads % call.kv_heads == 0 &&
          (call.summary_size == 0 || (call.summary_size > 0 && call.kv_block % call.summary_size == 0)) &&
@@ -28,9 +30,12 @@ bool is_valid(const mindsd_attention& call) {
 // Packs only a few key/value heads at a time, so that the float32 copies stay small and in cache.
 void run(const mindsd_attention& call, const Kernel& kernel) {
   const int64_t group = call.heads / call.kv_heads, all_heads = call.batch * call.kv_heads;
-  const int64_t slices_per_block = ceil_div(std::min(call.q_block, call.q_len), kTaskQueries);
-  const int64_t slices = ceil_div(call.q_len, call.q_block) * slices_per_block;
-  const int64_t round_heads = std::min(all_heads, ceil_div(kTasksPerThread * call.threads, group * slices));
+  const int64_t q_block = call.levels ? kernel.tile_queries : call.q_block;
+  const int64_t slices_per_block = ceil_div(std::min(q_block, call.q_len), kTaskQueries);
+  const int64_t slices = ceil_div(call.q_len, q_block) * slices_per_block;
+  const int64_t tasks_wanted = (call.levels ? 1 : kTasksPerThread) * call.threads;  // A probe's are all equally long.
+  const int64_t round_heads = std::min(all_heads, ceil_div(tasks_wanted, group * slices));
+  const auto work = call.levels ? kernel.probe : kernel.attend;
   const int64_t pack_keys = call.summary_size ? ceil_div(kPackKeys, call.summary_size) * call.summary_size : kPackKeys;
   const int64_t packs = ceil_div(call.kv_len, pack_keys);
 
@@ -57,10 +62,9 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
       const PackedHead packed = packed_head(task / slices / group);
       // Protected queries come last and cost the most, so they start first.
       const int64_t slice = slices - 1 - task % slices, block = slice / slices_per_block;
-      const int64_t begin = block * call.q_block + slice % slices_per_block * kTaskQueries;
-      const int64_t end = std::min({begin + kTaskQueries, (block + 1) * call.q_block, call.q_len});
-      if (begin < end)
-        kernel.attend(call, packed, packed.kv_head * group + task / slices % group, {begin, end}, scratch[worker]);
+      const int64_t begin = block * q_block + slice % slices_per_block * kTaskQueries;
+      const int64_t end = std::min({begin + kTaskQueries, (block + 1) * q_block, call.q_len});
+      if (begin < end) work(call, packed, packed.kv_head * group + task / slices % group, {begin, end}, scratch[worker]);
     });
   }
 }

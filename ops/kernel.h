@@ -15,7 +15,7 @@ constexpr int64_t kTaskQueries = 128;  // queries that share one pass over the k
 constexpr int64_t kChunkKeys = 96;     // keys per softmax update
 constexpr int64_t kMaxTileQueries = 64;
 constexpr int64_t kAxisSamples = 128;  // tokens from which a principal axis is estimated
-constexpr int64_t kMomentRows = 32;    // tokens whose distances are found at a time
+constexpr int64_t kMomentRows = 64;    // tokens whose distances are found at a time
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -44,7 +44,7 @@ struct alignas(64) Scratch {
   float maxima[kTaskQueries];
   float sums[kTaskQueries];
   const float* rows[2 * kChunkKeys];
-  float log_counts[2 * kChunkKeys];
+  float counts[2 * kChunkKeys];  // how many keys each row stands for, or the logarithm of that
 };
 
 struct alignas(64) AxisScratch {
@@ -62,10 +62,12 @@ struct Range {
 
 struct Kernel {
   const char* name;
+  int64_t tile_queries;
   // `keys` starts at a multiple of the summary size.
   void (*pack)(const mindsd_attention&, const PackedHead&, Range keys);
   // `queries` lies within one query block and holds at most kTaskQueries.
   void (*attend)(const mindsd_attention&, const PackedHead&, int64_t head, Range queries, Scratch&);
+  void (*probe)(const mindsd_attention&, const PackedHead&, int64_t head, Range queries, Scratch&);
   // Where each of `count` tokens lies along their principal axis. `metric` has rows of packed_stride(size).
   void (*project)(const mindsd_grouping&, int64_t head, const float* metric, const int64_t* tokens, int64_t count,
                   float* places, AxisScratch&);

@@ -6,4 +6,5 @@
 #include "attend.inc"
 #include "moments.inc"
 #include "peak.inc"
+#include "probe.inc"
 #include "project.inc"

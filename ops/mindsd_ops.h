@@ -23,6 +23,9 @@ struct mindsd_attention {
   int64_t batch, heads, kv_heads, q_len, kv_len, head_size, value_size;
   int64_t q_block, kv_block;
   int64_t summary_size;  // keys per summary of a skipped block; divides kv_block; 0 drops skipped blocks
+  // If not 0, the call is a probe. Its mask has a row for each query, with the level from which each block is kept.
+  // `out` is then float32 [batch, heads, q_len, levels * (value_size + 1)], as probe.inc describes, with no `lse`.
+  int64_t levels;
   int64_t dtype;
   int64_t threads;
   double scale;

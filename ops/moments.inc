@@ -10,13 +10,6 @@ inline void pack_metric(const mindsd_moments& call, int64_t head, Row* panels) {
                std::min<int64_t>(kTileQueries, size - first), (float*)(panels + first / kTileQueries * size + row));
 }
 
-struct StoreRows {
-  template <int kRows>
-  void operator()(const Row (&product)[kRows], Row* target) {
-    MINDSD_EACH(row, kRows) MINDSD_EACH(i, kTileVectors) target[row].part[i] = product[row].part[i];
-  }
-};
-
 // Rows are filled up with zeros to whole panels.
 inline void square_lengths(const mindsd_moments& call, const float* const* rows, int64_t count, const Row* panels,
                            float* squares) {
@@ -50,15 +43,16 @@ void moments_as(const mindsd_moments& call, int64_t head, Range groups, MomentSc
     std::fill_n(distances + begin, call.group, 0.f);
     for (int64_t position = begin; position < end; ++position) {
       prefetch_row(token(std::min(position + kRowsAhead, call.count - 1)), step, size);
-      const T* source = token(position);
-      for (int64_t d = 0; d < size; ++d) mean[d] += source[d * step].load();
+      float* row = rows[(position - begin) % kMomentRows];
+      load_row(token(position), step, size, row);
+      for (int64_t d = 0; d < size; ++d) mean[d] += row[d];
     }
     for (int64_t d = 0; begin < end && d < size; ++d) mean[d] /= end - begin;
     for (int64_t first = begin; first < end; first += kMomentRows) {
       const int64_t count = std::min(kMomentRows, end - first);
       for (int64_t row = 0; row < count; ++row) {
-        const T* source = token(first + row);
-        for (int64_t d = 0; d < size; ++d) rows[row][d] = source[d * step].load() - mean[d];
+        if (end - begin > kMomentRows) load_row(token(first + row), step, size, rows[row]);
+        for (int64_t d = 0; d < size; ++d) rows[row][d] -= mean[d];
       }
       square_lengths(call, rows, count, panels, distances + first);
     }

@@ -96,3 +96,10 @@ inline void multiply(Matrix a, int64_t rows, const Row* b, int64_t depth, Row* c
   }
   if constexpr (kRows > 1) multiply<(kRows > 4 ? 4 : kRows - 1)>(a, rows, b, depth, c, finish);
 }
+
+struct StoreRows {
+  template <int kRows>
+  void operator()(const Row (&product)[kRows], Row* target) {
+    MINDSD_EACH(row, kRows) MINDSD_EACH(i, kTileVectors) target[row].part[i] = product[row].part[i];
+  }
+};

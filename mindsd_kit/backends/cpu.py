@@ -56,7 +56,19 @@ def attend(
     out: torch.Tensor,
     lse: torch.Tensor,
 ) -> None:
-    call = native.AttentionCall(
+    native.run(describe_call(q, k, v, plan, scale, out, lse))
+
+
+def describe_call(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    plan: BlockPlan,
+    scale: float,
+    out: torch.Tensor,
+    lse: torch.Tensor | None = None,
+) -> native.AttentionCall:
+    return native.AttentionCall(
         batch=q.shape[0],
         heads=q.shape[1],
         kv_heads=k.shape[1],
@@ -79,4 +91,3 @@ def attend(
         kv_order=native.view(plan.key_order),
         kv_lens=native.view(plan.key_lengths),
     )
-    native.run(call)

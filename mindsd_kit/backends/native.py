@@ -28,8 +28,7 @@ class AttentionCall(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "q_len", "kv_len")),
         *((name, ctypes.c_int64) for name in ("head_size", "value_size", "q_block", "kv_block", "summary_size")),
-        ("dtype", ctypes.c_int64),
-        ("threads", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("levels", "dtype", "threads")),
         ("scale", ctypes.c_double),
         ("thread_pool", ctypes.c_void_p),
         *((name, TensorView) for name in ("q", "k", "v", "out", "lse", "block_mask", "q_order", "kv_order", "kv_lens")),

@@ -56,7 +56,8 @@ def compute(
     queries = reorder(q, plan.query_order)
     mask = plan.block_mask.expand(batch, heads, -1, -1)
     results = []
-    for block, most_kept in enumerate(mask.sum(dim=3).amax(dim=(0, 1)).clamp(min=1).tolist()):
+    # Not `tolist`, which fails under `vjp` in torch 2.9.
+    for block, most_kept in enumerate(map(int, mask.sum(dim=3).amax(dim=(0, 1)).clamp(min=1).cpu())):
         chosen = torch.where(mask[:, :, block], positions[:key_blocks], key_blocks).sort().values[..., :most_kept]
         keys, values = (x[sample, key_head[:, None], chosen].flatten(2, 3) for x in blocked)
         bias = padding_bias[sample, chosen].flatten(2)[:, :, None]

@@ -1,14 +1,12 @@
 """`mindsd bench --quality`."""
 
-import contextlib
 import dataclasses
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mindsd_kit.cli import measuring, media
-from mindsd_kit.cli.console import facts_table, print_result, say, table
+from mindsd_kit.cli.console import facts_table, libraries_print_to_stderr, print_result, say, table
 from mindsd_kit.cli.flags import MAX_SEED, PipelineFlags
 from mindsd_kit.cli.jobs import read_jobs
 from mindsd_kit.errors import ArgumentError
@@ -34,7 +32,7 @@ def bench_quality(
         seeds = ((shared.seed + offset) % (MAX_SEED + 1) for offset in range(len(DEMO_PROMPTS)))
         jobs = [jobs[0].model_copy(update={"prompt": p, "seed": s}) for p, s in zip(DEMO_PROMPTS, seeds, strict=True)]
 
-    with contextlib.redirect_stdout(sys.stderr):  # Libraries print, and standard output is the result's.
+    with libraries_print_to_stderr():
         import torch
 
         from mindsd_kit.cli.pipelines import Source

@@ -39,7 +39,8 @@ def check_flag(name: str, value: object) -> None:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral | torch.SymInt) and not isinstance(value, bool)
+    # A tuple, because torch 2.9 cannot compile a union here.
+    return isinstance(value, (numbers.Integral, torch.SymInt)) and not isinstance(value, bool)
 
 
 def integer(name: str, value: int, minimum: int) -> int:

@@ -8,7 +8,7 @@ def planning_code(request):
     """Each form of the planning operators: the accelerators' plain torch, and each native kernel."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "torch":
-            patch.setattr(cpu, "takes", lambda x: False)
+            patch.setattr(cpu, "refusal", lambda *_: "as on an accelerator")
         else:
             patch.setenv(native.INSTRUCTION_SET_VARIABLE, request.param)
         yield

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.backends.moments import ordered_slices, slice_length
-from mindsd_kit.backends.ordering import spread_positions
+from mindsd_kit.backends.ordering import reorder, spread_positions
+from mindsd_kit.backends.probing import outputs_by_level
 from mindsd_kit.layers.masks.request import Request
 from mindsd_kit.layers.masks.survey import Survey
 from mindsd_kit.plan import BlockPlan
@@ -14,7 +14,6 @@ from mindsd_kit.plan import BlockPlan
 _LEVELS = 12  # budgets that are tried, from the plan's own up to every block
 _STANDARD_ERRORS = 0.5  # added to an estimate before it is held against the limit
 _UNIFORM_SHARE = 0.25  # of the rows, drawn without regard to their expected error
-_LOWEST_LOGIT = -60.0  # Lower ones would make subnormal weights, which are slow.
 _RANKED_ROWS = 16  # query blocks whose priorities mark out the budgets
 
 
@@ -29,9 +28,10 @@ def meet_limit(request: Request, plan: BlockPlan, survey: Survey) -> dict[str, A
     rows = min(64 if request.q.shape[2] < 16_384 else 128, request.q.shape[2])
     positions, weights = _draw_rows(survey, rows, request.q.shape[2])
     blocks = (positions // plan.block_size[0])[..., None]
-    thresholds = ladder.threshold(ladder.shares)[:, None, :, None]
-    levels = kept.take_along_dim(blocks, 1)[:, :, None] | (priority.take_along_dim(blocks, 1)[:, :, None] >= thresholds)
-    outputs = _outputs_by_level(request, plan, survey, positions, levels)
+    thresholds = ladder.threshold(ladder.shares)
+    entry = torch.searchsorted(-thresholds, -priority.take_along_dim(blocks, 1).flatten(1), out_int32=True)
+    entry = entry.view(len(blocks), rows, -1).to(torch.uint8).masked_fill_(kept.take_along_dim(blocks, 1), 0)
+    outputs = _outputs_by_level(request, plan, positions, entry)
 
     exact = outputs[:, :, -1:]
     errors = (outputs - exact).square().sum(dim=3) * weights[..., None]
@@ -40,7 +40,7 @@ def meet_limit(request: Request, plan: BlockPlan, survey: Survey) -> dict[str, A
     bound = estimate + errors.std(dim=1, correction=0) / norm * (_STANDARD_ERRORS / math.sqrt(rows))
     # Where single keys dominate, a few rows can be far off, and none of them drawn. So allow for one more row as bad
     # as the worst at the lowest level, to the extent that blocks are still skipped.
-    bound += errors[..., :1].amax(dim=1) / (rows * norm) * ladder.remaining(thresholds[:, 0])
+    bound += errors[..., :1].amax(dim=1) / (rows * norm) * ladder.remaining(thresholds[..., None])
     share, error = _first_within(request.max_error**2, bound, ladder.shares, estimate)
     mask = (kept | (priority >= ladder.threshold(share)[..., None])) & real_blocks
     return {"block_mask": mask[None], "error": error.sqrt().mT, "exact_rows": rows}
@@ -86,57 +86,13 @@ def _draw_rows(survey: Survey, rows: int, tokens: int) -> tuple[torch.Tensor, to
     return positions, 1 / tickets.gather(1, positions).clamp(min=1).float()
 
 
-def _outputs_by_level(
-    request: Request, plan: BlockPlan, survey: Survey, positions: torch.Tensor, levels: torch.Tensor
-) -> torch.Tensor:
-    """`[heads, rows, levels, D]`: the drawn rows' outputs if they kept the blocks `[heads, rows, levels, blocks]`."""
-    assert request.v is not None
-    heads, key_heads, k_block = len(positions), request.k.shape[1], plan.block_size[1]
-    query_order, key_order = plan.orders(request.q, request.k)
-    tokens = query_order[0].expand(heads, -1).gather(1, positions)
-    q = request.q[0].take_along_dim(tokens[..., None], dim=1).float() * request.scale
-    q, levels = (x.unflatten(0, (key_heads, -1)).flatten(1, 2) for x in (q, levels))
-
-    sums = _RunningSoftmax(q, request.v.shape[3])
-    if plan.summary_size:
-        logits = torch.baddbmm(survey.keys.counts.log()[:, None], q, survey.keys.means.mT)
-        skipped = ~levels.repeat_interleave(k_block // plan.summary_size, dim=3)[..., : logits.shape[2]]
-        weights = sums.exponentiate(logits)[:, :, None] * skipped
-        sums.add((weights.flatten(1, 2) @ survey.values.means).unflatten(1, levels.shape[1:3]), weights.sum(dim=3))
-    first, step = 0, slice_length(request.k, k_block)
-    slices = (ordered_slices(x, key_order, plan.key_lengths, k_block, step) for x in (request.k, request.v))
-    for (k, real), (v, _) in zip(*slices, strict=True):
-        logits = q @ k.flatten(1, 2).mT
-        if real is not None:
-            logits.masked_fill_(~real.flatten(), -math.inf)
-        weights = sums.exponentiate(logits).unflatten(2, (-1, k_block))
-        keeps = levels[..., first : first + k.shape[1]].float()
-        by_block = weights.transpose(1, 2) @ v
-        sums.add(keeps @ by_block.transpose(1, 2), (keeps @ weights.sum(dim=3, keepdim=True))[..., 0])
-        first += k.shape[1]
-    return sums.outputs().view(heads, -1, levels.shape[2], request.v.shape[3])
-
-
-class _RunningSoftmax:
-    """Weighted sums for each row and level, relative to the row's highest logit so far."""
-
-    def __init__(self, q: torch.Tensor, value_size: int) -> None:
-        self._peak = q.new_full((*q.shape[:2], 1), torch.finfo(q.dtype).min)
-        self._values, self._weights = q.new_zeros(*q.shape[:2], _LEVELS, value_size), q.new_zeros(*q.shape[:2], _LEVELS)
-
-    def exponentiate(self, logits: torch.Tensor) -> torch.Tensor:
-        peak = self._peak.maximum(logits.amax(dim=2, keepdim=True))
-        decay, self._peak = (self._peak - peak).exp(), peak
-        self._values *= decay[..., None]
-        self._weights *= decay
-        return logits.sub_(peak).clamp_(min=_LOWEST_LOGIT).exp_()
-
-    def add(self, values: torch.Tensor, weights: torch.Tensor) -> None:
-        self._values += values
-        self._weights += weights
-
-    def outputs(self) -> torch.Tensor:
-        return self._values / self._weights.clamp(min=1e-30)[..., None]
+def _outputs_by_level(request: Request, plan: BlockPlan, positions: torch.Tensor, entry: torch.Tensor) -> torch.Tensor:
+    q, k, v = request.q, request.k, request.v
+    assert v is not None
+    query_order, key_order = plan.orders(q, k)
+    rows = reorder(q, query_order.expand(q.shape[:3]).gather(2, positions[None]))
+    blocks = (plan.key_lengths, _LEVELS, plan.block_size[1], plan.summary_size)
+    return outputs_by_level(rows, k, v, entry[None], key_order, *blocks, request.scale)
 
 
 def _first_within(
