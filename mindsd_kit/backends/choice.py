@@ -21,6 +21,10 @@ class Backend(Protocol):
         """The shortest sequence on which planning and a sparse call beat dense attention."""
 
     @property
+    def MIN_ADAPTIVE_TOKENS(self) -> int:
+        """The same for `adaptive` and under an error limit, which take more planning."""
+
+    @property
     def MIN_CONTENT_TOKENS(self) -> int:
         """The shortest sequence on which ordering tokens by content pays for itself."""
 

@@ -7,6 +7,7 @@ from mindsd_kit.plan import BlockPlan
 
 KERNEL = None
 MIN_TOKENS = 1024
+MIN_ADAPTIVE_TOKENS = 2048
 MIN_CONTENT_TOKENS = 0
 _MIN_DENSE_TOKENS = 512
 _FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA

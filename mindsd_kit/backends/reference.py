@@ -9,7 +9,7 @@ from mindsd_kit.backends.ordering import reorder, restore_order, softmax_attenti
 from mindsd_kit.plan import BlockPlan
 
 KERNEL = None
-MIN_TOKENS = MIN_CONTENT_TOKENS = 4096
+MIN_TOKENS = MIN_ADAPTIVE_TOKENS = MIN_CONTENT_TOKENS = 4096
 _MAX_ROWS = 128
 
 

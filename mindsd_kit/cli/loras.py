@@ -1,6 +1,5 @@
 """`--lora`."""
 
-import importlib.util
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -38,8 +37,6 @@ def check(loras: list[Lora], pipeline_class: type, name: str, components: Collec
             raise ArgumentError(f"{lora}: {name} takes no LoRA; leave it out, or choose another --model")
         if lora.component is not None and lora.component not in targets:
             raise ArgumentError(f"{lora}: {name} has no {lora.component}; {suggest(lora.component, targets)}")
-        if importlib.util.find_spec("peft") is None:
-            raise ArgumentError(f"{lora} needs the peft package; run `pip install peft`")
 
 
 def load(pipeline: Any, loras: list[Lora]) -> None:

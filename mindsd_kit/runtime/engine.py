@@ -84,7 +84,7 @@ class Engine:
         settings = schedule.apply_rules(self.config, list(rules.values()))
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
-        elif tokens < self._min_tokens(preferred_backend(self.config.backend, device)):
+        elif tokens < self._min_tokens(preferred_backend(self.config.backend, device), settings):
             self._count_dense(layer, "min_tokens")
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)
@@ -109,7 +109,7 @@ class Engine:
             if q.device.type != "cpu":  # Plain torch would lose to an accelerator's fused dense kernel.
                 self._count_dense(layer, fallback)
                 return None
-        if layout.length < self._min_tokens(backend):
+        if layout.length < self._min_tokens(backend, settings):
             self._count_dense(layer, "min_tokens")
             return None
         plan = self._plan(q, k, v, layout, layer, settings, scale, backend)
@@ -170,8 +170,11 @@ class Engine:
     def _in_last_step(self) -> bool:
         return self.step is None or self.step.number + 1 == self.step.total
 
-    def _min_tokens(self, backend: str) -> int:
-        return BACKENDS[backend].MIN_TOKENS if self.config.min_tokens == "auto" else self.config.min_tokens
+    def _min_tokens(self, backend: str, settings: Settings) -> int:
+        if self.config.min_tokens != "auto":
+            return self.config.min_tokens
+        plans_more = settings.method in ADAPTIVE or settings.max_error is not None
+        return BACKENDS[backend].MIN_ADAPTIVE_TOKENS if plans_more else BACKENDS[backend].MIN_TOKENS
 
     def _refuse_if_strict(self, reason: str) -> None:
         if self.config.strict:

@@ -20,7 +20,8 @@ def kernel(monkeypatch):
         cpu.attend(q, k, v, plan, scale, out, lse)
         backend.spoil(out, lse)
 
-    backend.attend, backend.fine_blocks, backend.MIN_CONTENT_TOKENS = attend, cpu.fine_blocks, 0
+    backend.attend, backend.fine_blocks = attend, cpu.fine_blocks
+    backend.MIN_ADAPTIVE_TOKENS = backend.MIN_CONTENT_TOKENS = 0
     backend.refusal = lambda q, v, plan=None: first_use.plan_fault(backend.KERNEL, attend, q, v)
     monkeypatch.setitem(choice.BACKENDS, "cpu", backend)
     return backend

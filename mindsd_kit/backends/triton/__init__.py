@@ -11,6 +11,7 @@ from mindsd_kit.plan import BlockPlan
 
 # Estimates, not measurements: below them, the planner's kernels should cost more than they save.
 MIN_TOKENS = 8192
+MIN_ADAPTIVE_TOKENS = 16_384
 MIN_CONTENT_TOKENS = 30_000
 KERNEL = "the Triton kernel"
 
