@@ -9,8 +9,8 @@ from mindsd_kit.errors import MindsdError
 if TYPE_CHECKING:
     from mindsd_kit import compat, layers
     from mindsd_kit.config import Config, load_config
-    from mindsd_kit.measure.comparing import compare
-    from mindsd_kit.measure.tuning import tune
+    from mindsd_kit.measure.compare.comparing import compare
+    from mindsd_kit.measure.tune.tuning import tune
     from mindsd_kit.patching import patch, unpatch
     from mindsd_kit.runtime import Report, SparseAttention
 
@@ -37,8 +37,8 @@ _HOMES = {
     "SparseAttention": "runtime",
     "patch": "patching",
     "unpatch": "patching",
-    "compare": "measure.comparing",
-    "tune": "measure.tuning",
+    "compare": "measure.compare.comparing",
+    "tune": "measure.tune.tuning",
 }
 
 if "torch" in sys.modules:  # Then it costs little to register `torch.ops.mindsd_kit` at once.

@@ -28,7 +28,7 @@ def compare(
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
-        from mindsd_kit.measure.comparing import run_comparison
+        from mindsd_kit.measure.compare.comparing import run_comparison
         from mindsd_kit.measure.runner import refuse_ulysses
 
         refuse_ulysses(settings)

@@ -35,10 +35,10 @@ def tune(
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
-        from mindsd_kit.measure.inspection import spread
-        from mindsd_kit.measure.tune_calls import MOST_CALLS
-        from mindsd_kit.measure.tune_state import discard
-        from mindsd_kit.measure.tuning import check_request, run_tuning
+        from mindsd_kit.measure.compare.inspection import spread
+        from mindsd_kit.measure.tune.calls import MOST_CALLS
+        from mindsd_kit.measure.tune.state import discard
+        from mindsd_kit.measure.tune.tuning import check_request, run_tuning
 
         check_request(psnr, budget, base)
         source = Source(shared, jobs)

@@ -3,7 +3,8 @@ import json
 import pytest
 from PIL import Image
 
-from mindsd_kit.measure import operators, sparse_call, sparse_kernel, timing
+from mindsd_kit.measure import timing
+from mindsd_kit.measure.bench import operators, sparse_call, sparse_kernel
 from mindsd_kit.measure.quality import curves
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")

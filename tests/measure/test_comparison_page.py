@@ -14,8 +14,8 @@ from PIL import Image
 from mindsd_kit import MindsdError, compare
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.layout import Span, TokenLayout
-from mindsd_kit.measure.comparison_page import MOST_FRAMES
-from mindsd_kit.measure.inspection import Inspector, head_errors
+from mindsd_kit.measure.compare.inspection import Inspector, head_errors
+from mindsd_kit.measure.compare.page import MOST_FRAMES
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.runtime.engine import SparseCall
 from mindsd_kit.runtime.schedule import Layer, Step

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from mindsd_kit import MindsdError, compare, load_config, patch, tune
-from mindsd_kit.measure.fingerprints import digest
 from mindsd_kit.measure.pipeline_call import PipelineCall
 from mindsd_kit.measure.runner import Runner
-from mindsd_kit.measure.tune_calls import in_order_of_use
+from mindsd_kit.measure.tune.calls import in_order_of_use
+from mindsd_kit.measure.tune.fingerprints import digest
 from tests.support import pipelines
 from tests.support.demo_clips import SMALL, SPARSE, count_work_as_time, demo
 

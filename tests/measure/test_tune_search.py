@@ -3,8 +3,8 @@ import math
 import pytest
 
 from mindsd_kit import load_config
-from mindsd_kit.measure.tune_search import Measurement, Search, search_calls
-from mindsd_kit.measure.tune_space import Point, Space
+from mindsd_kit.measure.tune.search import Measurement, Search, search_calls
+from mindsd_kit.measure.tune.space import Point, Space
 from tests.support.made_up_models import MadeUpModel
 
 BASE = load_config({"sparsity": 0.8, "dense_first_steps": "20%", "dense_first_layers": 1})

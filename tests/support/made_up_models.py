@@ -5,7 +5,7 @@ import random
 import zlib
 from dataclasses import dataclass, field
 
-from mindsd_kit.measure.tune_search import Measurement
+from mindsd_kit.measure.tune.search import Measurement
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from mindsd_kit.measure.operators import Run, compare_with_peer
+from mindsd_kit.measure.bench.operators import Run, compare_with_peer
 from mindsd_kit.measure.timing import Case, Setup, without_warnings
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, ConfigError, brief
-from mindsd_kit.measure.fingerprints import digest, pipeline_digest
 from mindsd_kit.measure.output_files import as_path
 from mindsd_kit.measure.runner import Runner, refuse_ulysses
 from mindsd_kit.measure.timing import without_warnings
-from mindsd_kit.measure.tune_calls import in_order_of_use, name_of, read_calls
-from mindsd_kit.measure.tune_result import Tuning
-from mindsd_kit.measure.tune_search import MAX_BUDGET, MIN_BUDGET, Search, search_calls
-from mindsd_kit.measure.tune_space import Point
-from mindsd_kit.measure.tune_state import State
-from mindsd_kit.measure.tune_trials import Trials, find_space
+from mindsd_kit.measure.tune.calls import in_order_of_use, name_of, read_calls
+from mindsd_kit.measure.tune.fingerprints import digest, pipeline_digest
+from mindsd_kit.measure.tune.result import Tuning
+from mindsd_kit.measure.tune.search import MAX_BUDGET, MIN_BUDGET, Search, search_calls
+from mindsd_kit.measure.tune.space import Point
+from mindsd_kit.measure.tune.state import State
+from mindsd_kit.measure.tune.trials import Trials, find_space
 from mindsd_kit.measure.wording import counted
 
 MAX_PSNR = 100

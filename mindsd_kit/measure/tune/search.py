@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mindsd_kit.measure.tune_forecast import Belief, processes
-from mindsd_kit.measure.tune_space import Point, Space
+from mindsd_kit.measure.tune.forecast import Belief, processes
+from mindsd_kit.measure.tune.space import Point, Space
 
 MIN_BUDGET, MAX_BUDGET = 8, 200
 LEAST_SPEED_UP = 1.03  # Less is within the noise of a timing.

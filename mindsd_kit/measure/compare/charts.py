@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from html import escape
 
-from mindsd_kit.measure.inspection import Cell
-from mindsd_kit.measure.pictures import Palette, css_colour
+from mindsd_kit.measure.compare.inspection import Cell
+from mindsd_kit.measure.compare.pictures import Palette, css_colour
 from mindsd_kit.measure.wording import decibels
 
 _MOST_LABELS = 12

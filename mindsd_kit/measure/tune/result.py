@@ -10,8 +10,8 @@ import yaml
 
 from mindsd_kit.config import Config
 from mindsd_kit.measure.output_files import save_text
-from mindsd_kit.measure.tune_search import LEAST_SPEED_UP, Outcome, Trial, speed_up
-from mindsd_kit.measure.tune_space import Point
+from mindsd_kit.measure.tune.search import LEAST_SPEED_UP, Outcome, Trial, speed_up
+from mindsd_kit.measure.tune.space import Point
 from mindsd_kit.measure.wording import aligned, counted, decibels, json_ready, one_line
 
 _MEANINGS = {

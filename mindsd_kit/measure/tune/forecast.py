@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mindsd_kit.measure.tune_space import Space
+from mindsd_kit.measure.tune.space import Space
 
 _MADE_UP_MODELS = 96
 _NO_LIMIT = 1.0  # as a max_error

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit import layers
+from mindsd_kit.measure.bench.memory import peak_bytes
 from mindsd_kit.measure.float64 import relative_error
-from mindsd_kit.measure.memory import peak_bytes
 from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
 
 Run = Callable[[], torch.Tensor]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from mindsd_kit.measure import operators, pipelines, sparse_call, sparse_kernel
+from mindsd_kit.measure.bench import operators, overhead, sparse_call, sparse_kernel
 from mindsd_kit.measure.timing import Case, Setup
 
 Suites = dict[str, Callable[[Setup], Iterator[Case]]]
@@ -16,7 +16,7 @@ DEFAULT_SUITES: Suites = {
     "relpos": operators.rel_pos,
     "roll": operators.roll,
     "fused": operators.fused,
-    "overhead": pipelines.short_sequences,
+    "overhead": overhead.short_sequences,
 }
 # Each of the others takes minutes on a CPU.
 SUITES: Suites = {

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.measure.output_files import check_writable, replacing
-from mindsd_kit.measure.tune_search import Measurement
+from mindsd_kit.measure.tune.search import Measurement
 
 VERSION = 1
 _INDEX = "state.json"

@@ -10,10 +10,10 @@ from mindsd_kit.errors import ConfigError
 from mindsd_kit.measure import fidelity
 from mindsd_kit.measure.pipeline_call import PipelineCall
 from mindsd_kit.measure.runner import Generation, Runner, require_finite
-from mindsd_kit.measure.tune_calls import name_of
-from mindsd_kit.measure.tune_search import Measurement
-from mindsd_kit.measure.tune_space import Point, Space
-from mindsd_kit.measure.tune_state import State
+from mindsd_kit.measure.tune.calls import name_of
+from mindsd_kit.measure.tune.search import Measurement
+from mindsd_kit.measure.tune.space import Point, Space
+from mindsd_kit.measure.tune.state import State
 from mindsd_kit.measure.wording import decibels
 
 _NOTHING_DENSE = {"dense_first_steps": 0, "dense_last_steps": 0, "dense_first_layers": 0}

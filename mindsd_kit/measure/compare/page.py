@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import yaml
 
-from mindsd_kit.measure import charts, pictures
-from mindsd_kit.measure.inspection import SAMPLE_ROWS, Inspector, spread
-from mindsd_kit.measure.page_assets import PLAYER, STYLE
+from mindsd_kit.measure.compare import charts, pictures
+from mindsd_kit.measure.compare.inspection import SAMPLE_ROWS, Inspector, spread
+from mindsd_kit.measure.compare.page_assets import PLAYER, STYLE
 from mindsd_kit.measure.wording import counted, decibels, one_line
 
 if TYPE_CHECKING:
-    from mindsd_kit.measure.comparison import Comparison
+    from mindsd_kit.measure.compare.comparison import Comparison
 
 MOST_FRAMES = 48
 _MOST_MASKED_LAYERS = 4

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from mindsd_kit import layers
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import Span, TokenLayout
+from mindsd_kit.measure.bench.memory import memory_note
+from mindsd_kit.measure.bench.sparse_kernel import WAN_480P, grid_of
 from mindsd_kit.measure.float64 import relative_error
-from mindsd_kit.measure.memory import memory_note
-from mindsd_kit.measure.sparse_kernel import WAN_480P, grid_of
 from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
 
 SPARSITY = 0.8

@@ -16,8 +16,8 @@ from mindsd_kit.layers import block_sparse_attention, sparse_attention
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import Grid, Span, TokenLayout
 from mindsd_kit.measure import float64
+from mindsd_kit.measure.bench.memory import memory_note
 from mindsd_kit.measure.float64 import relative_error
-from mindsd_kit.measure.memory import memory_note
 from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
 from mindsd_kit.plan import BlockPlan, block_count
 

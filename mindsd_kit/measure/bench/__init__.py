@@ -1,0 +1,1 @@
+"""Speed and precision benchmarks, each beside its peer."""

@@ -1,0 +1,1 @@
+"""`compare`, and the page that it writes."""
