@@ -19,6 +19,7 @@ from mindsd_kit.cli import media, results
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.results import DONE, FAILED, Record
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.measure import output_files
 
 _STAGED = ".part"
 
@@ -123,10 +124,11 @@ class BatchFolder:
         target = self.path / (row.stem + media.default_suffix(frames))
         staged = self._staging / (target.name + _STAGED)
         try:
-            media.stage(frames, staged, target.suffix, fps)
+            media.encode(frames, staged, target.suffix, fps)
+            output_files.sync(staged)
             record = row.record(DONE, **details, output=target.name, bytes=staged.stat().st_size)
             self._append(record)
-            media.publish(staged, target, self._overwrite)
+            output_files.publish(staged, target, self._overwrite)
         except (OSError, ArgumentError) as error:
             with contextlib.suppress(OSError):
                 staged.unlink()

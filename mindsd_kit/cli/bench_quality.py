@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mindsd_kit.cli import measuring, media
+from mindsd_kit.cli import media, outputs
 from mindsd_kit.cli.console import facts_table, libraries_print_to_stderr, print_result, say, table
 from mindsd_kit.cli.flags import MAX_SEED, PipelineFlags
 from mindsd_kit.cli.jobs import read_jobs
@@ -25,7 +25,7 @@ def bench_quality(
         raise ArgumentError("--fps has no use here, since no video is written; leave it out")
     if not find_spec("matplotlib") or (is_demo and not photo_files and not find_spec("skimage")):
         raise ArgumentError('--quality needs matplotlib and scikit-image; in the source folder, pip install ".[plot]"')
-    measuring.check_output(output or media.unused_name(".png"), (".png", ".svg", ".pdf"), overwrite)
+    outputs.check(output, (".png", ".svg", ".pdf"), overwrite)
     photos = [media.read_image(file, "--photo") for file in photo_files]
     jobs = read_jobs(shared)
     if is_demo and shared.prompt is None:
@@ -36,18 +36,19 @@ def bench_quality(
         import torch
 
         from mindsd_kit.cli.pipelines import Source
+        from mindsd_kit.cli.running import load_runner
         from mindsd_kit.measure.pipeline_call import PipelineCall
         from mindsd_kit.measure.quality import capture, plot, study
 
         source = Source(shared, jobs)
-        runner = measuring.load_runner(source)
+        runner = load_runner(source)
         calls = [PipelineCall.read(runner.pipe, source.call_arguments(job), job.seed) for job in jobs]
         photos = photos or (capture.sample_photos() if is_demo else [])
         name = "the demo model" if is_demo else type(runner.pipe).__name__
         with torch.no_grad():
             result = study.run_study(runner, name, calls, photos, repeats, say)
 
-    output, facts = output or media.unused_name(".png"), runner.environment()
+    output, facts = output or outputs.unused_name(".png"), runner.environment()
     data = {"environment": facts, "output": str(output), **dataclasses.asdict(result)}
     print_result("\n\n".join([facts_table(facts), *_tables(result)]), data, as_json)
     plot.save_plot(result.attention, output)  # last, so that a full disk does not cost the figures

@@ -16,6 +16,8 @@ MAX_GUIDANCE = 1000
 
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, npu, mps, ...")]
 Dtype = Annotated[str, Option(help="auto, float32, float16 or bfloat16. auto is float32 on a CPU, else a half type.")]
+ConfigName = Annotated[str, Option(help="quality, balanced, fast, rainfusion, or a YAML file.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Prompts = Annotated[
     Path | None, Option(help="A file with one prompt a line, or JSON Lines. Other flags are each row's defaults.")

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from mindsd_kit.cli import flags
+from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.measure.output_files import staging
+from mindsd_kit.measure.wording import counted
 
 if TYPE_CHECKING:
     from mindsd_kit.cli.batch_folder import BatchFolder
@@ -20,12 +22,12 @@ _MAX_FAILURES_SHOWN = 10
 def generate(
     shared: flags.PipelineFlags,
     prompts: flags.Prompts = None,
-    config: Annotated[str, Option(help="quality, balanced, fast, rainfusion, or a YAML file.")] = "balanced",
+    config: flags.ConfigName = "balanced",
     output: Annotated[
         Path | None, Option(help="An .mp4, .gif or .png file; with --prompts, a folder. Default: mindsd-N.mp4 or .png.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="With --prompts, skip the rows that are finished.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace output files that exist.")] = False,
+    overwrite: flags.Overwrite = False,
     ulysses: Annotated[int | None, Option(min=1, help="Split the sequence over this many torchrun processes.")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -54,7 +56,7 @@ def _generate_one(
     from mindsd_kit.cli import media
     from mindsd_kit.cli.jobs import read_jobs
 
-    media.check_output(output or media.unused_name(".mp4"), overwrite)
+    outputs.check(output, media.SUFFIXES, overwrite)
     [job] = read_jobs(shared)
     with libraries_print_to_stderr():
         from mindsd_kit.cli import ranks, running
@@ -73,9 +75,10 @@ def _generate_one(
     if not ranks.is_first():
         return
 
-    output = output or media.unused_name(media.default_suffix(frames))
-    media.write_frames(frames, output, source.fps, overwrite)
-    size = f"{len(frames)} frame{'s' * (len(frames) > 1)} of {details['width']}×{details['height']}"
+    output = output or outputs.unused_name(media.default_suffix(frames))
+    with staging(output, overwrite) as staged:
+        media.encode(frames, staged, output.suffix.lower(), source.fps)
+    size = f"{counted(len(frames), 'frame')} of {details['width']}×{details['height']}"
     text = f"Wrote {output}: {size}, made in {details['seconds']:.1f} s\n{handle.report()}"
     print_result(text, {"output": str(output), **details}, as_json)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.measure.output_files import sync
 
 VERSION = 1
 DONE, FAILED = "done", "failed"
@@ -52,8 +53,7 @@ def replace(path: Path, records: Iterable[Record], staged: Path) -> None:
     try:
         with staged.open("wb") as file:
             file.writelines(map(_encode, records))
-            file.flush()
-            os.fsync(file.fileno())
+        sync(staged)
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ import torch
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.pipelines import Source
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.measure.runner import Runner, refuse_several_processes
 from mindsd_kit.patching.api import Handle
 from mindsd_kit.patching.families import family_of
 
@@ -39,6 +40,15 @@ def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:
             raise ValueError(f"its result has the shape {result.shape}, which is no RGB image or video")
     _require_finite(torch.from_numpy(result), "the result is")
     return result if result.ndim == 4 else result[None]
+
+
+def load_runner(source: Source) -> Runner:
+    """For the commands that time their generations."""
+    refuse_several_processes()
+    pipeline = source.load()
+    if hasattr(pipeline, "set_progress_bar_config"):
+        pipeline.set_progress_bar_config(leave=False, disable=None)  # only on a terminal
+    return Runner(pipeline, guarded)
 
 
 @contextlib.contextmanager

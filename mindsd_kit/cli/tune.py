@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from mindsd_kit.cli import flags, measuring
+from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
 
@@ -18,7 +18,7 @@ def tune(
     budget: Annotated[int, Option(help="The most generations to run, from 8 to 200.")] = 40,
     config: Annotated[str, Option(help="The preset or YAML file to start from. Its other keys are kept.")] = "balanced",
     output: Annotated[Path, Option(help="The YAML file to write.")] = Path("tuned.yaml"),
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output file if it exists.")] = False,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Find the fastest config that meets a PSNR target, and write it as YAML.
@@ -29,12 +29,13 @@ def tune(
     from mindsd_kit.config import load_config
 
     base = load_config(config)
-    measuring.check_output(output, (".yaml", ".yml"), overwrite)
+    outputs.check(output, (".yaml", ".yml"), overwrite)
     jobs = read_jobs(shared, prompts)
     folder = output.with_name(f"{output.name}.state")
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
+        from mindsd_kit.cli.running import load_runner
         from mindsd_kit.measure.compare.inspection import spread
         from mindsd_kit.measure.tune.calls import MOST_CALLS
         from mindsd_kit.measure.tune.state import discard
@@ -48,7 +49,7 @@ def tune(
         if shared.fps is not None and "frame_rate" not in calls[0]:
             raise ArgumentError(f"--fps {shared.fps:g}: tune writes no video, and this model takes none; leave it out")
         try:
-            result = run_tuning(measuring.load_runner(source), calls, psnr, budget, base, folder, say)
+            result = run_tuning(load_runner(source), calls, psnr, budget, base, folder, say)
         except KeyboardInterrupt:
             say("Interrupted. Run the same command to resume.")
             raise Exit(130) from None

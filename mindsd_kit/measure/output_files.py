@@ -1,6 +1,7 @@
-"""Writes a page, a config or a search's state whole or not at all. Nothing here imports torch."""
+"""Writes files whole or not at all. Nothing here imports torch."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
+
+STAGING_PREFIX = ".mindsd-"
 
 
 def as_path(name: str, value: object) -> Path:
@@ -31,23 +34,43 @@ def check_writable(path: Path, overwrite: bool, name: str = "path", switch: str 
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete."""
+def staging(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """A name to write to. That file takes the place of `path` once it is complete."""
     try:
         target = path.resolve()
-        with tempfile.TemporaryDirectory(prefix=".mindsd-", dir=target.parent) as staging:
-            staged = Path(staging, "staged")
-            with staged.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(target)
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=target.parent) as folder:
+            staged = Path(folder, "staged")
+            yield staged
+            sync(staged)
+            publish(staged, target, overwrite)
     except OSError as error:
-        raise ArgumentError(f"{path} could not be written: {error.strerror or error}") from None
+        raise ArgumentError(
+            f"{path} could not be written: {error.strerror or error}; make room, or choose another name"
+        ) from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
+    """As `staging`, with the file open."""
+    with staging(path, overwrite) as staged, staged.open("wb") as file:
+        yield file
+
+
+def sync(path: Path) -> None:
+    """Through to the disk, so that a power cut cannot leave a named file empty."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def publish(staged: Path, target: Path, overwrite: bool) -> None:
+    """Give a staged file its name. Another program may have taken that since it was checked."""
+    if not overwrite and os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, "a file of that name has appeared")
+    staged.replace(target)
 
 
 def save_text(path: object, text: str, overwrite: bool) -> None:
     target = as_path("path", path)
     check_writable(target, overwrite)
-    with replacing(target) as file:
+    with replacing(target, overwrite) as file:
         file.write(text.encode("utf-8", "backslashreplace"))

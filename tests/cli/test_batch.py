@@ -17,6 +17,7 @@ from mindsd_kit.cli.batch_folder import BatchFolder
 from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.pipelines import Source
+from mindsd_kit.measure import output_files
 from tests.support import pipelines
 from tests.support.marks import needs_ulysses
 
@@ -159,7 +160,7 @@ def test_no_file_is_overwritten_without_the_flag(mindsd, made):
 
 @pytest.mark.parametrize(
     ("owner", "function", "again"),
-    [(media, "stage", ["green", "blue"]), (results, "append", ["green", "blue"]), (media, "publish", ["blue"])],
+    [(media, "encode", ["green", "blue"]), (results, "append", ["green", "blue"]), (output_files, "publish", ["blue"])],
 )
 def test_a_crash_between_the_steps_of_saving_a_row(mindsd, made, monkeypatch, owner, function, again):
     real = getattr(owner, function)
@@ -167,7 +168,7 @@ def test_a_crash_between_the_steps_of_saving_a_row(mindsd, made, monkeypatch, ow
     def die_in_the_second_row(*given):
         if len(made) < 2:
             return real(*given)
-        if function == "stage":
+        if function == "encode":
             given[1].write_text("half a picture")
         if function == "append":
             with given[0].open("ab") as file:
@@ -185,12 +186,12 @@ def test_a_crash_between_the_steps_of_saving_a_row(mindsd, made, monkeypatch, ow
 
 
 def test_a_full_disk(mindsd, made, monkeypatch):
-    def no_room_for_the_second(frames, staged, *rest, stage=media.stage):
-        stage(frames, staged, *rest)
+    def no_room_for_the_second(frames, staged, *rest, encode=media.encode):
+        encode(frames, staged, *rest)
         if len(made) == 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(media, "stage", no_room_for_the_second)
+    monkeypatch.setattr(media, "encode", no_room_for_the_second)
     assert mindsd(*BATCH).code == 1
     assert "No space left" in records()[1]["error"]
     assert len(os.listdir("out")) == 3

@@ -154,12 +154,12 @@ def test_an_existing_file_survives_unless_replaced_whole(mindsd, monkeypatch):
 
 
 def test_a_file_that_appears_during_the_run_is_kept(mindsd, monkeypatch):
-    stage = media.stage
-    monkeypatch.setattr(media, "stage", lambda *given: (stage(*given), Path("clip.gif").write_text("another run's")))
+    encode = media.encode
+    monkeypatch.setattr(media, "encode", lambda *given: (encode(*given), Path("clip.gif").write_text("another run's")))
     result = mindsd(*SMALL_DEMO, "--output", "clip.gif")
     assert (result.code, os.listdir(), Path("clip.gif").read_text()) == (2, ["clip.gif"], "another run's")
 
 
 def test_odd_sizes_are_not_resized(tmp_path):
-    media.write_frames(np.full((3, 21, 35, 3), 0.5), tmp_path / "odd.mp4", 16)
+    media.encode(np.full((3, 21, 35, 3), 0.5), tmp_path / "odd.mp4", ".mp4", 16)
     assert np.shape(imageio.mimread(tmp_path / "odd.mp4")) == (3, 21, 35, 3)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from mindsd_kit.errors import ArgumentError, brief
-from mindsd_kit.measure.output_files import check_writable, replacing
+from mindsd_kit.measure.output_files import STAGING_PREFIX, check_writable, replacing
 from mindsd_kit.measure.tune.search import Measurement
 
 VERSION = 1
@@ -92,7 +92,7 @@ def discard(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for file in (folder / _INDEX, *folder.glob("dense-*.npy")):
             file.unlink()
-        for staging in folder.glob(".mindsd-*"):  # left by a process that was killed as it wrote
+        for staging in folder.glob(f"{STAGING_PREFIX}*"):  # left by a process that was killed as it wrote
             shutil.rmtree(staging)
         folder.rmdir()
 
