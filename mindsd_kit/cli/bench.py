@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags
-from mindsd_kit.cli.console import facts_table, print_result, say, table
+from mindsd_kit.cli.console import facts_table, print_result, say
 from mindsd_kit.errors import ArgumentError, brief, suggest
+from mindsd_kit.measure.wording import table
 
 if TYPE_CHECKING:
     from mindsd_kit.measure.timing import Case

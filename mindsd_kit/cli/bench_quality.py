@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mindsd_kit.cli import media, outputs
-from mindsd_kit.cli.console import facts_table, libraries_print_to_stderr, print_result, say, table
+from mindsd_kit.cli.console import facts_table, libraries_print_to_stderr, print_result, say
 from mindsd_kit.cli.flags import MAX_SEED, PipelineFlags
 from mindsd_kit.cli.jobs import read_jobs
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.measure.wording import table
 
 if TYPE_CHECKING:
     from mindsd_kit.measure.quality.study import Attention, Study

@@ -4,13 +4,10 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a file name or prompt cannot drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+from mindsd_kit.measure.wording import printable, table
 
 
 def say(text: str) -> None:
@@ -34,11 +31,6 @@ def libraries_print_to_stderr() -> Iterator[None]:
 def print_result(text: str, data: dict[str, Any], as_json: bool) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(json.dumps(data) if as_json else printable(text).encode(encoding, "backslashreplace").decode(encoding))
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def facts_table(facts: dict[str, Any]) -> str:

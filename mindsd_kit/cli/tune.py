@@ -36,7 +36,7 @@ def tune(
     with libraries_print_to_stderr():
         from mindsd_kit.cli.pipelines import Source
         from mindsd_kit.cli.running import load_runner
-        from mindsd_kit.measure.compare.inspection import spread
+        from mindsd_kit.measure.spacing import spread
         from mindsd_kit.measure.tune.calls import MOST_CALLS
         from mindsd_kit.measure.tune.state import discard
         from mindsd_kit.measure.tune.tuning import check_request, run_tuning

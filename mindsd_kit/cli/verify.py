@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags
-from mindsd_kit.cli.console import facts_table, print_result, say, table
+from mindsd_kit.cli.console import facts_table, print_result, say
+from mindsd_kit.measure.wording import table
 
 
 def verify(

@@ -1,4 +1,4 @@
-"""How `compare` and `tune` put their figures into text and JSON."""
+"""How figures and a user's words are put into text and JSON."""
 
 import math
 from collections.abc import Sequence
@@ -13,16 +13,21 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def aligned(rows: Sequence[tuple[str, str]]) -> str:
-    width = max(len(label) for label, _ in rows)
-    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def printable(text: str) -> str:
+    """Text with its control characters spelled out, so that a file name or prompt cannot drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def one_line(value: object, limit: int = 2000) -> str:
     """A user's text, shortened, with line breaks and control characters spelled out."""
     text = str(value)
     text = text if len(text) <= limit else f"{text[: limit - 3]}..."
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return printable(text).replace("\n", "\\n")
 
 
 def json_ready(value: Any) -> Any:

@@ -14,7 +14,7 @@ from mindsd_kit.measure.compare.inspection import Inspector
 from mindsd_kit.measure.compare.page import render_page
 from mindsd_kit.measure.output_files import save_text
 from mindsd_kit.measure.runner import Seconds
-from mindsd_kit.measure.wording import aligned, decibels, json_ready
+from mindsd_kit.measure.wording import decibels, json_ready, table
 from mindsd_kit.runtime.report import Report
 
 
@@ -110,4 +110,4 @@ class Comparison:
             ("worst frame", f"{decibels(worst.psnr)}, frame {worst.frame}{sample}"),
             ("attention error", "no sparse calls" if error is None else f"{error:.3f}, on exact sample rows"),
         ]
-        return f"{aligned(rows)}\n\n{self.report}"
+        return f"{table(rows)}\n\n{self.report}"

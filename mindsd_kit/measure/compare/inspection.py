@@ -2,23 +2,20 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from mindsd_kit.backends.ordering import without_autocast
+from mindsd_kit.measure.spacing import spread
 from mindsd_kit.runtime.engine import SparseCall
 from mindsd_kit.runtime.schedule import Layer
 
 SAMPLE_ROWS = 256
 _HEADS_PICTURED = 3
 _PICTURE_SIDE = 256
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -85,11 +82,6 @@ def head_errors(call: SparseCall, rows: torch.Tensor) -> torch.Tensor:
                 exact = (call.q[sample, head, chosen].float() @ k.T * call.scale).softmax(dim=1) @ v
                 errors.append((call.out[sample, head, chosen] - exact).norm() / exact.norm().clamp(min=1e-30))
     return torch.stack(errors).view(batch, heads).cpu()
-
-
-def spread(items: Sequence[T], count: int) -> list[T]:
-    """At most `count` items, evenly spaced from the first to the last."""
-    return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)]
 
 
 def _spread_rows(tokens: int, generator: torch.Generator) -> torch.Tensor:

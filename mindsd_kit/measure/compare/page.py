@@ -12,8 +12,9 @@ import numpy as np
 import yaml
 
 from mindsd_kit.measure.compare import charts, pictures
-from mindsd_kit.measure.compare.inspection import SAMPLE_ROWS, Inspector, spread
+from mindsd_kit.measure.compare.inspection import SAMPLE_ROWS, Inspector
 from mindsd_kit.measure.compare.page_assets import PLAYER, STYLE
+from mindsd_kit.measure.spacing import spread
 from mindsd_kit.measure.wording import counted, decibels, one_line
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from mindsd_kit.config import Config
 from mindsd_kit.measure.output_files import save_text
 from mindsd_kit.measure.tune.search import LEAST_SPEED_UP, Outcome, Trial, speed_up
 from mindsd_kit.measure.tune.space import Point
-from mindsd_kit.measure.wording import aligned, counted, decibels, json_ready, one_line
+from mindsd_kit.measure.wording import counted, decibels, json_ready, one_line, table
 
 _MEANINGS = {
     "method": "how blocks are chosen",
@@ -80,7 +80,7 @@ class Tuning:
 
     def __str__(self) -> str:
         config = [("config", str(self._winner))] if self.met else []
-        return f"{self._verdict()}\n{aligned([*config, *self._rows()])}"
+        return f"{self._verdict()}\n{table([*config, *self._rows()])}"
 
     def _trials_of(self, point: Point | None) -> list[Trial]:
         return [trial for trial in self._trials if trial.point == point]
@@ -122,7 +122,7 @@ class Tuning:
         lines = [
             f"Tuned by mindsd-kit {facts['mindsd_kit']} for {self._pipeline}: {facts['devices']}, {facts['dtype']}.",
             self._verdict(),
-            *aligned(list(self._rows())).split("\n"),
+            *table(list(self._rows())).split("\n"),
         ]
         for trial in sorted(self._trials_of(self._winner), key=lambda trial: trial.call):
             call = ", ".join(f"{name}={one_line(value, 60)}" for name, value in self._calls[trial.call].items())
