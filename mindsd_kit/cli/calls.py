@@ -12,6 +12,7 @@ from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.jobs import Job, flag_of
 from mindsd_kit.demo.pipeline import DemoPipeline
 from mindsd_kit.errors import ArgumentError, brief, suggest
+from mindsd_kit.measure.pipeline_call import Parameters
 
 _DEFAULT_FPS = 16
 # The pipeline argument behind each setting.
@@ -47,7 +48,8 @@ class Caller:
         self._is_users = flags.pipeline is not None
         self.name = "the demo model" if self._is_demo else pipeline_class.__name__
         self._lineage = [base.__name__ for base in pipeline_class.__mro__]
-        self._parameters, self._takes_any = _parameters(pipeline_class)
+        parameters = Parameters.of(pipeline_class)
+        self._parameters, self._takes = parameters.named, parameters.takes
         # Qwen-Image accepts guidance_scale, and ignores it.
         self._is_qwen = self._descends_from("QwenImage")
         self._names = {**_ARGUMENTS, "guidance": "true_cfg_scale"} if self._is_qwen else _ARGUMENTS
@@ -97,9 +99,6 @@ class Caller:
         given = {argument: getattr(job, setting) for setting, argument in self._names.items()}
         return {**{name: value for name, value in given.items() if value is not None}, **self._extras}
 
-    def _takes(self, argument: str) -> bool:
-        return self._takes_any or argument in self._parameters
-
     def _default(self, argument: str) -> Any:
         default = getattr(self._parameters.get(argument), "default", None)
         return None if default is inspect.Parameter.empty else default
@@ -111,7 +110,7 @@ class Caller:
         key, equals, text = pair.partition("=")
         key, label = key.strip().replace("-", "_"), f"--arg {brief(pair)}"
         flags = {name: flag_of(setting) for setting, name in self._names.items()}
-        flags |= {"generator": "--seed", "frame_rate": "--fps"}
+        flags |= {"generator": "--seed", "seed": "--seed", "frame_rate": "--fps"}
         if not (key and equals):
             raise ArgumentError(f"{label}: write key=value, such as max_sequence_length=256")
         if key in flags:
@@ -130,20 +129,6 @@ class Caller:
         self._extras[key] = _read_value(text, getattr(self._parameters.get(key), "annotation", Any), label)
         if key in _BATCH_SIZES and self._extras[key] != 1:
             raise ArgumentError(f"{label}: a job makes one result; for several, give --prompts a row for each seed")
-
-
-def _parameters(pipeline_class: type) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The call's named parameters, and whether it takes any other too. A subclass's **kwargs go to its parent."""
-    named: dict[str, inspect.Parameter] = {}
-    takes_any = False
-    for base in (base for base in pipeline_class.__mro__ if "__call__" in vars(base)):
-        _, *parameters = inspect.signature(base.__call__).parameters.values()
-        named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | named
-        # diffusers' own **kwargs swallow what they do not know.
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and not base.__module__.startswith("diffusers.")
-        if not takes_any:
-            break
-    return named, takes_any
 
 
 def _read_value(text: str, annotation: Any, label: str) -> object:

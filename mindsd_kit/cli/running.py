@@ -12,7 +12,8 @@ import torch
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.pipelines import Source
 from mindsd_kit.errors import ArgumentError, MindsdError
-from mindsd_kit.measure.runner import Runner, refuse_several_processes
+from mindsd_kit.measure.pipeline_call import PipelineCall
+from mindsd_kit.measure.runner import Runner, pixels_of, refuse_several_processes
 from mindsd_kit.patching.api import Handle
 from mindsd_kit.patching.families import family_of
 
@@ -33,13 +34,14 @@ def generate(source: Source, pipeline: Any, handle: Handle, job: Job) -> tuple[n
 
 def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> np.ndarray:
     """Generate, and return `[frames, height, width, 3]`."""
+    name = type(pipeline).__name__
+    torch.manual_seed(seed)  # Some pipelines draw from the global generators even when given one.
     with guarded(pipeline, arguments):
-        output = pipeline(**arguments, generator=torch.Generator().manual_seed(seed), output_type="np")
-        result = np.asarray(output[0][0])
-        if result.ndim not in (3, 4) or result.shape[-1] != 3:
-            raise ValueError(f"its result has the shape {result.shape}, which is no RGB image or video")
-    _require_finite(torch.from_numpy(result), "the result is")
-    return result if result.ndim == 4 else result[None]
+        frames = pixels_of(pipeline(**PipelineCall(arguments, seed).fresh_arguments(pipeline)), name)[0]
+    if frames.shape[-1] != 3:
+        raise ArgumentError(f"{name} returned shape {list(frames.shape)}; it must return RGB images or videos")
+    _require_finite(torch.from_numpy(frames), "the result is")
+    return frames
 
 
 def load_runner(source: Source) -> Runner:

@@ -4,7 +4,7 @@ import inspect
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -12,6 +12,30 @@ from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief, suggest
 
 MAX_SEED = 2**63 - 1
 _OUTPUT_TYPES = ("np", "pt", "pil")
+
+
+class Parameters(NamedTuple):
+    """What a pipeline's call takes."""
+
+    named: dict[str, inspect.Parameter]
+    takes_any: bool
+
+    @classmethod
+    def of(cls, pipeline_class: type) -> Self:
+        """A subclass's **kwargs go to its parent."""
+        named: dict[str, inspect.Parameter] = {}
+        takes_any = False
+        for base in (base for base in pipeline_class.__mro__ if "__call__" in vars(base)):
+            _, *own = inspect.signature(base.__call__).parameters.values()
+            named = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | named
+            # diffusers' own **kwargs swallow what they do not know.
+            takes_any = any(p.kind is p.VAR_KEYWORD for p in own) and not base.__module__.startswith("diffusers.")
+            if not takes_any:
+                break
+        return cls(named, takes_any)
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.named
 
 
 @dataclass(frozen=True)
@@ -35,15 +59,13 @@ class PipelineCall:
                 f"output_type={brief(arguments['output_type'])} gives no pixels to measure; "
                 f"leave it out, or choose from: {', '.join(_OUTPUT_TYPES)}"
             )
-        signature = inspect.signature(pipe)
+        parameters = Parameters.of(type(pipe))
         for name in arguments:
-            if not _takes(pipe, name):
-                raise ArgumentError(
-                    f"{type(pipe).__name__} takes no {brief(name)}; {suggest(name, signature.parameters)}"
-                )
+            if not parameters.takes(name):
+                raise ArgumentError(f"{type(pipe).__name__} takes no {brief(name)}; {suggest(name, parameters.named)}")
         call = cls(arguments, default_seed if seed is None else int(seed))
         try:
-            signature.bind(**call.fresh_arguments(pipe))
+            inspect.signature(pipe).bind(**call.fresh_arguments(pipe))
         except TypeError as error:
             raise ArgumentError(f"{type(pipe).__name__} cannot be called: {error}") from None
         return call
@@ -55,11 +77,12 @@ class PipelineCall:
     def fresh_arguments(self, pipe: Any) -> dict[str, Any]:
         """Copies, since a pipeline advances its generator and may write to its latents."""
         arguments = {name: _copy(value) for name, value in self.arguments.items()}
-        if arguments.get("generator") is None and _takes(pipe, "generator"):
+        parameters = Parameters.of(type(pipe))
+        if arguments.get("generator") is None and parameters.takes("generator"):
             arguments["generator"] = torch.Generator().manual_seed(self.seed)
-        if "seed" in inspect.signature(pipe).parameters:
+        if "seed" in parameters.named:
             arguments["seed"] = self.seed
-        if _takes(pipe, "output_type"):
+        if parameters.takes("output_type"):
             arguments.setdefault("output_type", "np")
         return arguments
 
@@ -67,13 +90,6 @@ class PipelineCall:
         """The arguments that are plain text or numbers, for a record."""
         plain = {name: value for name, value in self.arguments.items() if isinstance(value, str | int | float)}
         return plain if self.arguments.get("generator") is not None else {**plain, "seed": self.seed}
-
-
-def _takes(pipe: Any, name: str) -> bool:
-    parameters = inspect.signature(pipe).parameters
-    # diffusers' own **kwargs swallow what they do not know.
-    is_stock = type(pipe).__call__.__module__.startswith("diffusers.")
-    return name in parameters or (not is_stock and any(each.kind is each.VAR_KEYWORD for each in parameters.values()))
 
 
 def _copy(value: object) -> object:

@@ -97,7 +97,7 @@ class Runner:
         total = self.clock() - started
         if not marks:
             raise ArgumentError(f"{type(self.pipe).__name__} never ran its model; ask for at least one step")
-        return Generation(_pixels(output, type(self.pipe).__name__), Seconds(marks[-1] - marks[0], total))
+        return Generation(pixels_of(output, type(self.pipe).__name__), Seconds(marks[-1] - marks[0], total))
 
     def rehearse(self, call: PipelineCall, passes: int = 2, around: Around = lambda forward: forward()) -> None:
         """Start a generation, and stop it after a few passes through the model."""
@@ -168,7 +168,8 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _pixels(output: Any, pipeline_name: str) -> np.ndarray:
+def pixels_of(output: Any, pipeline_name: str) -> np.ndarray:
+    """Whatever the output type, float32 `[samples, frames, height, width, channels]`."""
     batch = output if isinstance(output, np.ndarray | torch.Tensor | list) else output[0]
     if isinstance(batch, torch.Tensor):
         batch = batch.detach().float().cpu().movedim(-3, -1) if batch.ndim > 3 else batch.detach().float().cpu()

@@ -16,7 +16,7 @@ from mindsd_kit.cli.calls import Caller
 from mindsd_kit.cli.flags import PipelineFlags
 from mindsd_kit.cli.jobs import Job
 from mindsd_kit.cli.pipelines import Source
-from mindsd_kit.demo.pipeline import load_demo_pipeline
+from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
 from tests.support import pipelines
 
 CONFIG = {"method": "rainfusion", "sparsity": 0.5, "min_tokens": 0, "dense_first_steps": 0}
@@ -124,7 +124,7 @@ def test_own_pipeline_with_stacked_loras_a_negative_prompt_and_arguments(mindsd,
 def test_a_module_in_the_current_folder(mindsd, monkeypatch, spec):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("my_models.py").write_text(
-        "import torch\nfrom mindsd_kit.demo.pipeline import load_demo_pipeline\n"
+        "import torch\nfrom mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline\n"
         "def build(): return load_demo_pipeline(torch.float16)\n"
         "def broken(): return 1 / 0\n"
         "def number(): return 1\n"
@@ -138,6 +138,21 @@ def test_a_module_in_the_current_folder(mindsd, monkeypatch, spec):
         assert "did you mean 'build'" in mindsd(*command, "my_models:biuld").err
     finally:
         sys.modules.pop("my_models", None)
+
+
+def test_the_seed_decides_where_a_pipeline_takes_no_generator(mindsd, own_pipeline):
+    class Plain(DemoPipeline):
+        def __call__(self):
+            return super().__call__(num_frames=1, num_inference_steps=1, output_type="pil")
+
+    pipe = Plain(**load_demo_pipeline().components)
+    for seed in (1, 1, 2):
+        assert mindsd("generate", *own_pipeline(pipe), "--seed", seed).code == 0
+    first, same, other = (pixels(f"mindsd-{number}.png") for number in (1, 2, 3))
+    torch.manual_seed(1)
+    assert np.array_equal(first, pipe().frames[0])
+    assert np.array_equal(first, same)
+    assert not np.array_equal(first, other)
 
 
 def test_fps(mindsd):
@@ -154,6 +169,7 @@ def test_fps(mindsd):
         ("--guidance 3", "--guidance is not taken by the demo model"),
         ("--negative-prompt blur", "--negative-prompt is not taken"),
         ("--lora {}/high.safetensors", "takes no LoRA"),
+        ("--arg seed=1", "use --seed"),
         ("--guidance nan", "--guidance"),
         ("--flow-shift nan", "--flow-shift"),
         ("--pipeline build", "module:function"),
