@@ -25,7 +25,7 @@ def tune(
 
     After an interruption, the same command resumes. Exits with 1, and writes no config, if there is no such config.
     """
-    from mindsd_kit.cli.jobs import read_jobs
+    from mindsd_kit.cli.jobs import Problems, read_jobs
     from mindsd_kit.config import load_config
 
     base = load_config(config)
@@ -45,7 +45,11 @@ def tune(
         source = Source(shared, jobs)
         if len(jobs) > MOST_CALLS:
             say(f"Drawing on {MOST_CALLS} of the {len(jobs)} rows, spread over the file")
-        calls = [{**source.call_arguments(job), "seed": job.seed} for job in spread(jobs, MOST_CALLS)]
+        calls, problems = [], Problems()
+        for job in spread(jobs, MOST_CALLS):
+            with problems.at(job.file, job.line):  # for an image that cannot be read
+                calls.append({**source.call_arguments(job), "seed": job.seed})
+        problems.raise_any()
         if shared.fps is not None and "frame_rate" not in calls[0]:
             raise ArgumentError(f"--fps {shared.fps:g}: tune writes no video, and this model takes none; leave it out")
         try:

@@ -8,6 +8,7 @@ import yaml
 
 import mindsd_kit
 from mindsd_kit.measure.runner import Runner
+from tests.support import pipelines
 from tests.support.demo_clips import SMALL, SMALL_FLAGS, SPARSE, count_work_as_time, demo
 
 JOB = (*SMALL_FLAGS, "--config", "sparse.yaml", "--device", "cpu")
@@ -72,6 +73,15 @@ def test_tune_says_when_it_finds_nothing(mindsd):
     assert "The target of 99 dB cannot be met" in out
     assert "No config was written" in out
     assert written() == {"my.yaml.state"}
+
+
+def test_tune_names_the_line_of_a_missing_image(mindsd):
+    pipelines.complete_wan(image_to_video=True).save_pretrained("wan")
+    Path("prompts.txt").write_text('\n{"prompt": "a cat", "image": "cat.png"}\n')
+    code, _, err = mindsd(*TUNE, "--model", "wan")
+    assert code == 2
+    assert "prompts.txt:2: image cat.png cannot be read" in err
+    assert "Loading" not in err
 
 
 @pytest.mark.parametrize(
