@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from mindsd_kit import MindsdError, compat
+from mindsd_kit import MindsdError, SparseAttention, compat
 from mindsd_kit.layers import masks
 from tests.support import oracle
 from tests.support.ada_bsa import block_mask
@@ -86,6 +86,26 @@ def test_text_is_exact_and_padding_never_counts(settings):
     out = compat.sparse_attention(q, k, v, real, sparsity=0.8, **settings)
     oracle.assert_matches(out[:, :, :TEXT], expected[:, :, :TEXT])
     assert oracle.error(out, expected) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({}, {"method": "dense"}),
+        ({**RF, "sparsity": 0.6}, {"method": "rainfusion", "sparsity": 0.6}),
+        ({**RF, "sparsity": 0.8}, {"extends": "rainfusion"}),
+        (
+            {**ADA, "txt_len": TEXT, "sparsity": 0.6, "cdf_threshold": 0.3, "keep_recent": False},
+            {"method": "ada_bsa", "sparsity": 0.6, "options": {"cdf_threshold": 0.3, "keep_recent": False}},
+        ),
+    ],
+)
+def test_the_manuals_yaml_gives_the_same_result(theirs, ours):
+    q, k, v = oracle.random_qkv(2, 2, TOKENS)
+    attention = SparseAttention({**ours, "min_tokens": 0})
+    attention.set_step(0, 10)
+    out = attention(q, k, v, grid=GRID, text_len=TEXT, layer=0)
+    assert torch.equal(out, compat.sparse_attention(q, k, v, **theirs))
 
 
 def test_video_spans():
