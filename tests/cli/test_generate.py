@@ -47,7 +47,7 @@ def test_demo_writes_each_format(mindsd, name):
 
 
 def test_json_seeds_and_default_names(mindsd):
-    runs = [json.loads(mindsd(*SMALL_DEMO, "--json", "--seed", seed).out) for seed in (1, 1, 2)]
+    runs = [json.loads(mindsd("generate", "--steps", 2, "--json", "--seed", seed).out) for seed in (1, 1, 2)]
     assert [run["output"] for run in runs] == ["mindsd-1.mp4", "mindsd-2.mp4", "mindsd-3.mp4"]
     assert runs[0]["report"]["backend"] == "cpu"
     first, same, other = (Path(run["output"]).read_bytes() for run in runs)
