@@ -137,6 +137,12 @@ def test_an_image_pipeline_with_no_cache_and_too_few_tokens_is_answered_at_once(
     assert load_config(tmp_path / "dense.yaml") == result.config
 
 
+def test_a_lower_target_is_not_advised_when_nothing_was_skipped():
+    result = tune(demo(), [{**SMALL, "num_inference_steps": 1}], budget=8, config={"min_tokens": 10**6})
+    assert (result.outcome, result.generations > 0) == ("not_faster", True)
+    assert "no config skipped anything" in str(result)
+
+
 @pytest.mark.parametrize("given", [1, 2, 3, 12])
 def test_no_call_is_used_twice_and_some_prompt_is_held_out(given):
     calls = [PipelineCall({"prompt": str(n), "latents": torch.zeros(1)}, 0) for n in range(given)]

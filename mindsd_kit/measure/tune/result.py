@@ -101,8 +101,8 @@ class Tuning:
                 f"The target of {target} is not met: some faster configs reached it on a few calls, but none passed "
                 "a check on held-out calls. Lower the target, or raise the budget."
             )
-        if not self._trials:
-            return "Nothing is faster than dense: this pipeline can skip nothing at this size."
+        if all(trial.psnr == math.inf for trial in self._trials):
+            return "Nothing is faster than dense: no config skipped anything. Tune at a larger size or with more steps."
         return (
             f"Nothing is faster than dense: no config that reached {target} gained {LEAST_SPEED_UP - 1:.0%} or more. "
             "Lower the target, or tune at a larger size."
