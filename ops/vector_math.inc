@@ -10,6 +10,7 @@ struct __attribute__((may_alias)) Row {
   Vec part[kTileVectors];
 };
 
+#define MINDSD_INLINE inline __attribute__((always_inline))
 // A loop that must be unrolled, so that its vectors stay in registers.
 #define MINDSD_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
 
@@ -72,7 +73,7 @@ struct ColumnsOf {
 
 // Hands the product of kRows rows of `a` with `b` to `finish`, straight from registers.
 template <int kRows, class Matrix, class Finish>
-inline void multiply_tile(Matrix a, const Row* b, int64_t depth, Row* c, Finish& finish) {
+MINDSD_INLINE void multiply_tile(Matrix a, const Row* b, int64_t depth, Row* c, Finish& finish) {
   Row sum[kRows] = {};
 #pragma GCC unroll 2
   for (int64_t step = 0; step < depth; ++step) {
@@ -86,7 +87,7 @@ inline void multiply_tile(Matrix a, const Row* b, int64_t depth, Row* c, Finish&
 
 // Calls finish(product, target) for each register tile of a·b, with its place in `c`.
 template <int kRows = kTileRows, class Matrix, class Finish>
-inline void multiply(Matrix a, int64_t rows, const Row* b, int64_t depth, Row* c, Finish&& finish) {
+MINDSD_INLINE void multiply(Matrix a, int64_t rows, const Row* b, int64_t depth, Row* c, Finish&& finish) {
   // A tile of one or two rows cannot hide the multiply-add latency, so 8 rows are split 4 + 4, not 6 + 2.
   while (rows >= kRows && !(kRows > 4 && rows > kRows && rows <= kRows + 2)) {
     multiply_tile<kRows>(a, b, depth, c, finish);
