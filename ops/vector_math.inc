@@ -12,7 +12,7 @@ struct __attribute__((may_alias)) Row {
 
 #define MINDSD_INLINE inline __attribute__((always_inline))
 // A loop that must be unrolled, so that its vectors stay in registers.
-#define MINDSD_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+#define MINDSD_EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < count; ++i)
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 

@@ -14,7 +14,7 @@ from mindsd_kit.plan import block_count
 
 def elements_at_once(device: torch.device) -> int:
     """A CPU wants what its caches hold, and an accelerator wants few launches."""
-    return 2**19 if device.type == "cpu" else 2**26
+    return 2**19 if device.type == "cpu" else 2**24
 
 
 def check_grouping(x: torch.Tensor, order: torch.Tensor, metric: torch.Tensor | None, group: int) -> None:

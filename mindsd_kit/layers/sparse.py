@@ -8,7 +8,7 @@ from mindsd_kit.backends.choice import accepts, choose_backend
 from mindsd_kit.backends.dense import padded_dense_attention
 from mindsd_kit.backends.execute import execute
 from mindsd_kit.layers import arguments
-from mindsd_kit.layers.masks.methods import plan_blocks
+from mindsd_kit.layers.masks.methods import check_settings, plan_blocks
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 
 
@@ -50,9 +50,12 @@ def sparse_attention(
     arguments.check_backend(backend)
     tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
     scale = arguments.softmax_scale(scale, q.shape[3])
-    plan = plan_blocks(method, q, k, tokens, sparsity, options, scale, v=v, max_error=max_error, backend=backend)
     # On an accelerator without a usable kernel, plain torch would lose to the fused dense one.
     checkable = q.device.type != "cpu" and not torch.compiler.is_compiling()
     if checkable and not accepts(choose_backend(backend, q, v).fallback):
+        check_settings(method, options, sparsity, max_error)
         return from_bnsd(padded_dense_attention(q, k, v, scale, key_mask), layout)
+    # Planning has hundreds of small steps, which would take long to compile for each length.
+    planner = torch.compiler.disable(plan_blocks) if torch.compiler.is_compiling() else plan_blocks
+    plan = planner(method, q, k, tokens, sparsity, options, scale, v=v, max_error=max_error, backend=backend)
     return from_bnsd(execute(q, k, v, plan, scale, backend)[0], layout)

@@ -15,7 +15,9 @@ def group(planning_code):
         _, heads, tokens, width = x.shape
         metric = (torch.eye(width) if metric is None else metric).expand(1, heads, -1, -1)
         order = (torch.arange(tokens) if order is None else order)[None, None]
-        return grouping.group_tokens(x, metric, order, torch.tensor(tokens if count is None else count), size)[0]
+        return grouping.group_tokens(x, metric, order, torch.tensor(tokens if count is None else count), tokens, size)[
+            0
+        ]
 
     return run
 
@@ -69,7 +71,9 @@ def test_threads_do_not_change_the_groups():
     try:
         for count in (1, 5):
             torch.set_num_threads(count)
-            results.append(grouping.group_tokens(x, metric, torch.arange(3000)[None, None], torch.tensor(3000), 32))
+            results.append(
+                grouping.group_tokens(x, metric, torch.arange(3000)[None, None], torch.tensor(3000), 3000, 32)
+            )
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)
@@ -79,7 +83,9 @@ def test_threads_do_not_change_the_groups():
 def test_native_code_refuses_what_is_out_of_range(shift, count, size, width):
     order = torch.arange(9)[None, None] + shift
     with pytest.raises(MindsdError):
-        grouping.group_tokens(torch.randn(1, 1, 9, 4), torch.eye(width)[None, None], order, torch.tensor(count), size)
+        grouping.group_tokens(
+            torch.randn(1, 1, 9, 4), torch.eye(width)[None, None], order, torch.tensor(count), 9, size
+        )
 
 
 def test_the_torch_form_never_reads_from_the_device():

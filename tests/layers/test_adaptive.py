@@ -144,3 +144,20 @@ def test_triton_runs_its_plans():
     plan = plan_blocks("adaptive", q, k, layout, 0.7, None, 0.2, v=v, max_error=0.05, backend="triton")
     assert not plan.block_mask.all()
     oracle.assert_matches(execute(q, k, v, plan, 0.2, "triton")[0], plans.expected_results(q, k, v, plan, 0.2)[0])
+
+
+def test_further_padded_text_changes_nothing_in_the_torch_form(monkeypatch):
+    monkeypatch.setattr(moments.cpu, "takes", lambda x: False)
+    q, k, v = oracle.clustered_qkv(tokens=2048 + 100)
+    outputs = []
+    for text in (40, 100):
+        real = (torch.arange(2048 + text) < 2048 + 40)[None]
+        inputs = (x[:, :, : 2048 + text] for x in (q, k, v))
+        outputs.append(adaptive(*inputs, text_len=text, text_position="last", key_mask=real)[:, :, :2048])
+    oracle.assert_matches(outputs[0], outputs[1].double())
+
+
+def test_it_runs_inside_torch_compile():
+    q, k, v = oracle.clustered_qkv()
+    compiled = torch.compile(adaptive, backend="aot_eager")
+    assert torch.equal(compiled(q, k, v, max_error=0.1), adaptive(q, k, v, max_error=0.1))

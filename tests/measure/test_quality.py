@@ -31,7 +31,7 @@ def test_adaptive_has_under_a_third_of_rainfusions_error_for_less_work(captures)
         errors = [error for each, plan in zip(captures, plans, strict=True) for error in each.errors(plan)]
         return statistics.fmean(errors), captures[0].work(plans[0])
 
-    ours, theirs = error_and_work("adaptive", 0.8), error_and_work("rainfusion", 0.75, curves.RAINFUSION_OPTIONS)
+    ours, theirs = error_and_work("adaptive", 0.8), error_and_work("rainfusion", 0.75, curves.UNPROTECTED)
     assert ours[0] <= 0.3 * theirs[0]
     assert ours[1] <= theirs[1]
 

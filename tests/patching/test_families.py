@@ -63,7 +63,15 @@ def test_only_a_given_first_frame_stays_exact(name, bare):
 
 def test_a_frame_with_a_lower_timestep_is_a_given_one():
     assert conditioning.starts_from_image(torch.tensor([[0.0, 0.0, 900.0, 900.0]]), takes_one=False)
-    assert not conditioning.starts_from_image(torch.full((2, 4), 900.0), takes_one=True)
+    assert not conditioning.starts_from_image(torch.tensor([[900.0] * 4, [500.0] * 4]), takes_one=True)
+
+
+def test_a_subclass_that_passes_its_arguments_on_still_takes_an_image():
+    class Logged(diffusers.WanImageToVideoPipeline):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs)
+
+    assert conditioning.takes_first_frame(object.__new__(Logged), None)
 
 
 def most_changed(job, seen, **changes):

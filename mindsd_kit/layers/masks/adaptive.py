@@ -44,7 +44,7 @@ def groups_of(plan: BlockPlan) -> Groups:
 def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: BlockPlan) -> dict[str, Any]:
     q, k = request.q, request.k
     start, _ = plan.orders(q, k)
-    free = _free_count(request, first_frame)
+    free, most = _free_tokens(request, first_frame)
     drawn = start[:, :, spread_positions(free, min(_METRIC_SAMPLES, q.shape[2]))]
     # Two keys are alike if the queries give them like logits, and the other way round.
     key_metric = _second_moment(reorder(q, drawn).float().unflatten(1, (k.shape[1], -1)).flatten(2, 3) * request.scale)
@@ -55,8 +55,8 @@ def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: Bloc
         keys = reorder(k, drawn).float()
         query_metric = _second_moment(keys - keys.mean(dim=2, keepdim=True))
         query_metric = query_metric.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-        fields["query_order"] = group_tokens(q, query_metric, start, free, plan.block_size[0])
-        fields["key_order"] = group_tokens(k, key_metric, start, free, plan.summary_size)
+        fields["query_order"] = group_tokens(q, query_metric, start, free, most, plan.block_size[0])
+        fields["key_order"] = group_tokens(k, key_metric, start, free, most, plan.summary_size)
     plan = replace(plan, **fields)
 
     survey = Survey.of(request, plan, key_metric)
@@ -67,11 +67,14 @@ def _plan_part(by_content: bool, first_frame: bool, request: Request, plan: Bloc
     return fields
 
 
-def _free_count(request: Request, first_frame: bool) -> torch.Tensor:
+def _free_tokens(request: Request, first_frame: bool) -> tuple[torch.Tensor, int]:
+    """How many of a part's tokens are neither protected nor padding, and a bound on that which the host knows."""
     layout = request.layout
     free = ~static_order(layout.spans, window_order, _WINDOW, first_frame, request.q.device).protected
     free = free if layout.protect is None else free & ~layout.protect[0]
-    return (free if layout.key_mask is None else free & layout.key_mask[0]).sum()
+    free = free if layout.key_mask is None else free & layout.key_mask[0]
+    grids = [span.grid for span in layout.spans if span.grid]
+    return free.sum(), sum((frames - (first_frame and frames > 1)) * height * width for frames, height, width in grids)
 
 
 def _second_moment(x: torch.Tensor) -> torch.Tensor:

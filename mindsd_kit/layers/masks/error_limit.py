@@ -26,7 +26,7 @@ def meet_limit(request: Request, plan: BlockPlan, survey: Survey) -> dict[str, A
     ladder = _Ladder(priority, ~kept & real_blocks, float(request.kept_share))
 
     rows = min(64 if request.q.shape[2] < 16_384 else 128, request.q.shape[2])
-    positions, weights = _draw_rows(survey, rows, request.q.shape[2])
+    positions, weights = _draw_rows(survey, (~kept & real_blocks).any(dim=2), rows, request.q.shape[2])
     blocks = (positions // plan.block_size[0])[..., None]
     thresholds = ladder.threshold(ladder.shares)
     entry = torch.searchsorted(-thresholds, -priority.take_along_dim(blocks, 1).flatten(1), out_int32=True)
@@ -70,12 +70,13 @@ class _Ladder:
         return below / below[:, :1].clamp(min=1e-30)
 
 
-def _draw_rows(survey: Survey, rows: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _draw_rows(survey: Survey, skips: torch.Tensor, rows: int, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
     """`[heads, rows]` positions spread over the query blocks, and the weights that undo the bias of the draw.
 
     A few rows carry most of the error: those far from their block's mean, for which its keys were chosen.
+    A block that `skips` nothing has none.
     """
-    distances = survey.queries.distances.flatten(1)[:, :tokens].nan_to_num()
+    distances = (survey.queries.distances * skips[..., None]).flatten(1)[:, :tokens].nan_to_num()
     spread = (distances / distances.amax(dim=1, keepdim=True).clamp(min=1e-30)).square()
     real = torch.arange(tokens, device=spread.device) < survey.queries.counts.sum(dim=1, keepdim=True)
     chance = (spread + _UNIFORM_SHARE / (1 - _UNIFORM_SHARE) * spread.mean(dim=1, keepdim=True) + 1e-6) * real
@@ -83,7 +84,7 @@ def _draw_rows(survey: Survey, rows: int, tokens: int) -> tuple[torch.Tensor, to
     tickets = (chance * 2**20).ceil().long()
     reached = tickets.cumsum(dim=1)
     positions = torch.searchsorted(reached, spread_positions(reached[:, -1:], rows), right=True).clamp(max=tokens - 1)
-    return positions, 1 / tickets.gather(1, positions).clamp(min=1).float()
+    return positions, 2**20 / tickets.gather(1, positions).clamp(min=1).float()
 
 
 def _outputs_by_level(request: Request, plan: BlockPlan, positions: torch.Tensor, entry: torch.Tensor) -> torch.Tensor:

@@ -64,6 +64,7 @@ def plan_blocks(
     earlier: Groups | None = None,
 ) -> BlockPlan:
     """Run a method on checked BNSD tensors. Without a block size, `adaptive` takes the one that suits the back end."""
+    check_settings(method, options, sparsity, max_error)
     settings = method_options(method, options, q, backend)
     if block_size is None:
         block_size = _backend(backend, q).fine_blocks(q.shape[2]) if method in ADAPTIVE else (128, 128)
@@ -71,11 +72,11 @@ def plan_blocks(
         q.detach(),
         k.detach(),
         layout,
-        arguments.share("sparsity", sparsity),
+        float(sparsity),
         arguments.block_shape("block_size", block_size, q.shape[2], k.shape[2]),
         scale,
         None if v is None else v.detach(),
-        None if max_error is None else arguments.share("max_error", max_error, example=0.1),
+        None if max_error is None else float(max_error),
         earlier,
     )
     plan = _PLANNERS[method](request, settings)
@@ -84,9 +85,16 @@ def plan_blocks(
     return refine_in_parts(request, plan, lambda request, plan: meet_limit(request, plan, Survey.of(request, plan)))
 
 
+def check_settings(method: str, options: Mapping[str, object] | None, sparsity: float, max_error: float | None) -> None:
+    arguments.check_choice("method", method, list(_PLANNERS))
+    read_options(method, {} if options is None else options)
+    arguments.share("sparsity", sparsity)
+    if max_error is not None:
+        arguments.share("max_error", max_error, example=0.1)
+
+
 def method_options(method: str, options: Mapping[str, object] | None, q: torch.Tensor, backend: str) -> Any:
     """The checked options. `auto` is `adaptive`, with the window order where ordering by content would not pay."""
-    arguments.check_choice("method", method, list(_PLANNERS))
     settings = read_options(method, {} if options is None else options)
     unset = method == "auto" and settings.order is None and settings.reuse_steps is None
     if unset and q.shape[2] < _backend(backend, q).MIN_CONTENT_TOKENS:

@@ -34,8 +34,6 @@ class Moments(NamedTuple):
 
 class Survey(NamedTuple):
     queries: Moments  # by block
-    keys: Moments  # by summary, or by block if the plan has no summaries
-    values: Moments
     priority: torch.Tensor  # [heads, query blocks, key blocks]: grows with the error of skipping the block
 
     @classmethod
@@ -60,7 +58,7 @@ class Survey(NamedTuple):
         priority = mass.mul_(unlikeness[:, None]).nan_to_num_().view(*queries.counts.shape, -1)
         if group < k_block:
             priority = in_blocks(priority, k_block // group).sum(dim=3)
-        return cls(queries, keys, values, priority)
+        return cls(queries, priority)
 
 
 def _hidden_log_mass(variance: torch.Tensor) -> torch.Tensor:

@@ -4,21 +4,25 @@ import copy
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
 from mindsd_kit import layers
+from mindsd_kit.backends import reference
+from mindsd_kit.backends.ordering import reorder
 from mindsd_kit.layers.masks.methods import plan_blocks
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.measure.bench.memory import memory_note
-from mindsd_kit.measure.bench.sparse_kernel import WAN_480P, grid_of
+from mindsd_kit.measure.bench.sparse_kernel import FLOAT32_LIMIT, WAN_480P, grid_of
 from mindsd_kit.measure.float64 import relative_error
 from mindsd_kit.measure.timing import OURS, Case, Entry, Setup, time_interleaved
+from mindsd_kit.plan import BlockPlan
 
 SPARSITY = 0.8
 WAN_BLOCK = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960}
-_SDPA, _PLANNING = "dense SDPA", "planning"
+_SDPA = "dense SDPA"
 
 
 def adaptive(setup: Setup) -> Iterator[Case]:
@@ -32,13 +36,25 @@ def adaptive(setup: Setup) -> Iterator[Case]:
         plan_blocks, "adaptive", q, k, TokenLayout((Span.of_grid(grid),)), SPARSITY, None, 128**-0.5, v=v
     )
 
-    call, planning = Entry(OURS, note=memory_note(ours, (q, k, v))), Entry(_PLANNING)
+    call = Entry(OURS, _first_block_error(q, k, v, plan(), ours()), note=memory_note(ours, (q, k, v)))
+    plans = {"planning": plan, "planning with max_error": functools.partial(plan, max_error=0.1)}
     title = f"sparse_attention: adaptive, grid {'×'.join(map(str, grid))}, {heads} heads of 128, {setup.dtype}"
-    case = Case(title, [Entry(_SDPA, is_baseline=True), call, planning])
-    time_interleaved(case, {_SDPA: dense, OURS: ours, _PLANNING: plan}, setup)
-    if planning.seconds and call.seconds:
-        planning.speed_up, planning.note = None, f"{planning.seconds / call.seconds:.1%} of the call"
+    case = Case(title, [Entry(_SDPA, is_baseline=True), call, *map(Entry, plans)])
+    case.passed = call.within(max(FLOAT32_LIMIT, 2 * torch.finfo(setup.dtype).eps))
+    if case.passed:
+        time_interleaved(case, {_SDPA: dense, OURS: ours, **plans}, setup)
+    for entry in case.entries[2:]:
+        if entry.seconds and call.seconds:
+            entry.speed_up, entry.note = None, f"{entry.seconds / call.seconds:.1%} of the call"
     yield case
+
+
+def _first_block_error(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, out: torch.Tensor) -> float:
+    """Against the reference back end on the same plan."""
+    rows = plan.orders(q, k)[0][:, :, : plan.block_size[0]]
+    first = replace(plan, block_mask=plan.block_mask[:, :, :1], query_order=None)
+    expected, _ = reference.compute(reorder(q, rows), k, v, first, q.shape[3] ** -0.5)
+    return relative_error(reorder(out, rows), expected.cpu().double())
 
 
 def wan_block(setup: Setup) -> Iterator[Case]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.measure.fidelity import psnr
 from mindsd_kit.measure.pipeline_call import PipelineCall
-from mindsd_kit.measure.quality.curves import ADAPTIVE, RAINFUSION, RAINFUSION_OPTIONS, Point, rainfusion_at
+from mindsd_kit.measure.quality.curves import ADAPTIVE, RAINFUSION, UNPROTECTED, Point, rainfusion_at
 from mindsd_kit.measure.runner import Generation, Runner
 
 _PRESETS = ("quality", "balanced", "fast", "rainfusion")
@@ -25,12 +25,15 @@ class Outcome:
 
 
 def contenders(points: Sequence[Point]) -> dict[str, Config]:
-    """The presets; and on `balanced`'s schedule, adaptive and the rainfusion whose calls take as long."""
-    configs = {name: load_config(name) for name in _PRESETS}
+    """The presets; and on `balanced`'s schedule, adaptive and the rainfusion whose calls take as long.
+
+    All ignore `min_tokens`, since a run that stayed dense would show nothing.
+    """
+    configs = {name: load_config(name, min_tokens=0) for name in _PRESETS}
     ours = next(point for point in points if (point.method, point.sparsity) == (ADAPTIVE, _SPARSITY))
     matched = round(rainfusion_at(points, "time", ours.time, "sparsity") or _SPARSITY, 2)
-    for method, sparsity, options in ((ADAPTIVE, _SPARSITY, {}), (RAINFUSION, matched, RAINFUSION_OPTIONS)):
-        keys = {"method": method, "sparsity": sparsity, "options": options, "max_error": None}
+    for method, sparsity in ((ADAPTIVE, _SPARSITY), (RAINFUSION, matched)):
+        keys = {"method": method, "sparsity": sparsity, "options": UNPROTECTED, "max_error": None, "min_tokens": 0}
         configs[f"{method} at sparsity {sparsity}"] = load_config("balanced", **keys)
     return configs
 
@@ -40,6 +43,9 @@ def measure(runner: Runner, calls: Sequence[PipelineCall], configs: Mapping[str,
         with contextlib.nullcontext() if config is None else runner.patched(config):
             return runner.generate(call)
 
+    for config in (None, *configs.values()):
+        with contextlib.nullcontext() if config is None else runner.patched(load_config(config, dense_first_steps=0)):
+            runner.rehearse(calls[0], passes=1)
     dense_seconds, seconds = 0.0, dict.fromkeys(configs, 0.0)
     scores: dict[str, list[float]] = {name: [] for name in configs}
     for call in calls:

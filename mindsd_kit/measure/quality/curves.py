@@ -14,8 +14,8 @@ from mindsd_kit.measure.timing import timed
 from mindsd_kit.plan import BlockPlan
 
 RAINFUSION, ADAPTIVE = "rainfusion", "adaptive"
-# A protected first frame would spend work that the other methods may put to better use.
-RAINFUSION_OPTIONS = {"protect_first_frame": False}
+# A protected first frame would be forced on some methods and not on others.
+UNPROTECTED = {"protect_first_frame": False}
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Variant:
 
 
 VARIANTS = (
-    Variant(RAINFUSION, (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3), RAINFUSION, {"options": RAINFUSION_OPTIONS}),
+    Variant(RAINFUSION, (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3), RAINFUSION, {"options": UNPROTECTED}),
     Variant(ADAPTIVE, (0.9, 0.8, 0.7)),
     Variant("adaptive, order of the step before", (0.9, 0.8, 0.7), reuses=True),
     Variant("adaptive, blocks of 128", (0.9, 0.8, 0.7), arguments={"block_size": (128, 128)}),
