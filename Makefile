@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The oldest versions take 7 GB, so clones share them.
 OLDEST ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mindsd-kit/oldest
+# One thread a process: the threads of two torch processes would spin against each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard ops/*)
 
 .PHONY: demo test test-quick lint bench setup-installs test-installs setup-native test-native setup-oldest test-oldest
@@ -11,10 +13,10 @@ demo: .venv/installed
 	$(BIN)/mindsd generate --output demo.mp4 --overwrite
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 test-quick: .venv/installed-dev
-	$(BIN)/pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

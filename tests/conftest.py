@@ -19,3 +19,10 @@ def _fresh_state():
     torch.manual_seed(0)
     announce_fallback.cache_clear()
     first_use._verdicts.clear()
+
+
+@pytest.fixture(autouse=True)
+def _short_sequences_are_sparse(request, monkeypatch):
+    """The tests' models have some 1,300 tokens, and would stay dense under the default method."""
+    if not request.node.get_closest_marker("real_min_tokens"):
+        monkeypatch.setattr("mindsd_kit.backends.cpu.MIN_ADAPTIVE_TOKENS", 1024)

@@ -50,7 +50,7 @@ class Report:
         rows += [
             ("back end", self.backend or "none"),
             ("work", "no sparse calls" if self.work is None else f"{self.work:.1%} of dense, in the sparse calls"),
-            ("error", "not estimated; max_error does that" if self.error is None else f"{self.error:.3f} (estimated)"),
+            ("error", "not estimated" if self.error is None else f"{self.error:.3f} (estimated)"),
         ]
         if worst := self.worst_layer:
             rows.append(("worst layer", f"{worst.error:.3f} in layer {worst.layer} of {worst.model}"))

@@ -39,10 +39,10 @@ def test_presets(name):
 def test_precedence(load):
     balanced = load_config("balanced")
     assert load_config() == balanced
-    assert load("sparsity: 0.5").dense_first_layers == 0
+    assert load("sparsity: 0.5").dense_first_steps == 0
     config = load("extends: balanced\nsparsity: 0.5\ndense_last_steps: 2", dense_last_steps=3)
     assert (config.sparsity, config.dense_last_steps) == (0.5, 3)
-    assert config.dense_first_layers == balanced.dense_first_layers != 0
+    assert config.dense_first_steps == balanced.dense_first_steps != 0
     assert load_config(config, sparsity="10%").sparsity == 0.1
 
 

@@ -115,3 +115,12 @@ def test_a_device_without_a_kernel_stays_dense(qkv):
 def test_bad_steps(i, total):
     with pytest.raises(ValueError, match=r"i=|total="):
         SparseAttention().set_step(i, total)
+
+
+@pytest.mark.real_min_tokens
+@pytest.mark.parametrize(
+    ("config", "is_sparse"),
+    [({"method": "rainfusion"}, True), ({"method": "rainfusion", "max_error": 0.1}, False), ({}, False)],
+)
+def test_more_planning_needs_a_longer_sequence(qkv, config, is_sparse):
+    assert (work_at(SparseAttention(config), qkv, 0, 1) is not None) == is_sparse
