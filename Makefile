@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The oldest versions take 7 GB, so clones share them.
 OLDEST ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mindsd-kit/oldest
 # One thread a process: the threads of two torch processes would spin against each other.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 INSTALL_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard ops/*)
 
 .PHONY: demo test test-quick lint bench setup-installs test-installs setup-native test-native setup-oldest test-oldest

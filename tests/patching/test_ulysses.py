@@ -36,7 +36,7 @@ def test_two_processes_equal_one(tmp_path, pytestconfig):
 @pytest.mark.slow
 @needs_ulysses
 def test_generate_writes_one_file(tmp_path, pytestconfig):
-    command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "5", "--json"]
+    command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "9", "--json"]
     data = json.loads(torchrun(tmp_path, pytestconfig.rootpath, *command, "--output", "two.png", "--ulysses", 2))
     assert os.listdir(tmp_path) == ["two.png"]
     assert data["report"]["sparse_calls"] > 0
