@@ -50,20 +50,27 @@ inline bool must_rescale(Row& peak, const Row& maximum) {
   return sum_lanes(raised) > 0;
 }
 
-// Asks for the next chunk a few rows at a time, so that memory works while the arithmetic runs.
+// Asks for the next chunk a few bytes at each step of this one's products. Asking for whole rows at once would stall
+// them. A tile's share is read as one run: a row's neighbour in the list is nearly always its neighbour in memory.
 struct Lookahead {
-  const float *const *next, *const *end;
-  int64_t width, rows_per_call;
+  const float* const* rows;
+  int64_t next, end, rows_per_tile, row_bytes;
 
-  void operator()() {
-    for (int64_t row = 0; next < end && row < rows_per_call; ++row, ++next)
-      for (int64_t d = 0; d < width; d += 16) __builtin_prefetch(*next + d, 0, 2);
+  struct Sweep {
+    uintptr_t address, advance;
+    void operator()() { __builtin_prefetch((const void*)(address += advance), 0, 2); }
+  };
+
+  Sweep for_tile(int64_t steps) {
+    if (next >= end) return {(uintptr_t)rows, 0};
+    const uintptr_t start = (uintptr_t)rows[next], advance = uint32_t(rows_per_tile * row_bytes) / uint32_t(steps);
+    next += rows_per_tile;
+    return {start - advance, advance};
   }
 };
 
 struct StoreScores {
   Row& peak;
-  Lookahead& ahead;
 
   template <int kRows>
   void operator()(const Row (&product)[kRows], Row* scores) {
@@ -72,17 +79,13 @@ struct StoreScores {
       MINDSD_EACH(row, kRows) highest = max(scores[row].part[i] = product[row].part[i], highest);
       peak.part[i] = highest;
     }
-    ahead();
   }
 };
 
 struct AddToOutputs {
-  Lookahead& ahead;
-
   template <int kRows>
   void operator()(const Row (&product)[kRows], Row* outputs) {
     MINDSD_EACH(row, kRows) MINDSD_EACH(i, kTileVectors) outputs[row].part[i] += product[row].part[i];
-    ahead();
   }
 };
 
@@ -127,12 +130,12 @@ struct QueryTask {
   __attribute__((noinline)) void absorb(bool summaries) {
     Row* scores = (Row*)scratch.scores;
     const int64_t rows = std::min(waiting, kChunkKeys), head_size = call.head_size, value_size = call.value_size;
-    const int64_t calls = tiles() * ceil_div(rows + value_size, kTileRows);
-    Lookahead ahead = {scratch.rows + rows, scratch.rows + waiting, head_size + value_size, ceil_div(rows, calls)};
+    const int64_t register_tiles = tiles() * ceil_div(rows + value_size, kTileRows);
+    Lookahead ahead = {scratch.rows, rows, waiting, ceil_div(rows, register_tiles), packed.stride * 4};
     for (int64_t tile = 0; tile < tiles(); ++tile) {
       Row &maximum = ((Row*)scratch.maxima)[tile], &sum = ((Row*)scratch.sums)[tile], peak = maximum;
       Row *queries = (Row*)scratch.queries + tile * head_size, *outputs = (Row*)scratch.outputs + tile * value_size;
-      multiply(RowList{scratch.rows}, rows, queries, head_size, scores, StoreScores{peak, ahead});
+      multiply(RowList{scratch.rows}, rows, queries, head_size, scores, StoreScores{peak}, ahead);
       if (must_rescale(peak, maximum)) {
         Row decay = maximum;
         exponentiate(&decay, 1, peak);
@@ -144,7 +147,7 @@ struct QueryTask {
         for (Vec& part : scores[row].part) part += scratch.counts[row];
       const Row added = exponentiate(scores, rows, maximum);
       MINDSD_EACH(i, kTileVectors) sum.part[i] += added.part[i];
-      multiply(ColumnsOf{scratch.rows, head_size}, value_size, scores, rows, outputs, AddToOutputs{ahead});
+      multiply(ColumnsOf{scratch.rows, head_size}, value_size, scores, rows, outputs, AddToOutputs{}, ahead);
     }
     waiting -= rows;
     std::copy_n(scratch.rows + rows, waiting, scratch.rows);

@@ -3,6 +3,8 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#define MINDSD_AVX512
+
 namespace mindsd {
 MINDSD_BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vl,fma,f16c")
 namespace {

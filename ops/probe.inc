@@ -17,8 +17,7 @@ struct ProbeTask : QueryTask {
   __attribute__((noinline)) void fold(int64_t block) {
     Row *scores = (Row*)scratch.scores, *outputs = (Row*)scratch.outputs, &maximum = *(Row*)scratch.maxima;
     Row peak = maximum, sum = {};
-    Lookahead nothing = {};
-    multiply(RowList{scratch.rows}, waiting, (Row*)scratch.queries, call.head_size, scores, StoreScores{peak, nothing});
+    multiply(RowList{scratch.rows}, waiting, (Row*)scratch.queries, call.head_size, scores, StoreScores{peak});
     if (must_rescale(peak, maximum)) {
       exponentiate(&maximum, 1, peak);
       for (int64_t query = 0; query < count(); ++query) {
