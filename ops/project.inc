@@ -13,18 +13,18 @@ inline float dot(const Vec* a, const Vec* b, int64_t parts) {
   return sum_lanes(sum);
 }
 
-// The sum of `count` rows, each times its weight.
+// The sum of `count` rows, each times its weight. kWidth vectors at a time hide the multiply-add latency.
+template <int kWidth = 4>
 inline void combine(const Vec* rows, int64_t stride, const float* weights, int64_t count, int64_t parts, Vec* total) {
-  constexpr int kLine = 16 / kLanes;
-  for (int64_t first = 0; first < parts; first += kLine) {
-    Vec even[kLine] = {}, odd[kLine] = {};
-    for (int64_t row = 0; row < count; row += 2)
-      for (int i = 0; i < kLine; ++i) {
-        even[i] += weights[row] * rows[row * stride + first + i];
-        if (row + 1 < count) odd[i] += weights[row + 1] * rows[(row + 1) * stride + first + i];
-      }
-    for (int i = 0; i < kLine; ++i) total[first + i] = even[i] + odd[i];
+  for (; parts >= kWidth; parts -= kWidth, rows += kWidth, total += kWidth) {
+    Vec even[kWidth] = {}, odd[kWidth] = {};
+    for (int64_t row = 0; row < count; row += 2) {
+      MINDSD_EACH(i, kWidth) even[i] += weights[row] * rows[row * stride + i];
+      if (row + 1 < count) MINDSD_EACH(i, kWidth) odd[i] += weights[row + 1] * rows[(row + 1) * stride + i];
+    }
+    MINDSD_EACH(i, kWidth) total[i] = even[i] + odd[i];
   }
+  if constexpr (kWidth > 1) combine<kWidth / 2>(rows, stride, weights, count, parts, total);
 }
 
 inline void normalise(Vec* point, int64_t parts) {
@@ -61,10 +61,15 @@ void project_as(const mindsd_grouping& call, int64_t head, const float* metric, 
                 float* places, AxisScratch& scratch) {
   const int64_t width = ceil_div(call.size, 16) * 16, parts = width / kLanes, drawn = std::min(count, kAxisSamples);
   const int64_t step = call.x.stride[3];
+  const T* draws[kAxisSamples];
   for (int64_t i = 0; i < drawn; ++i) {
     // An even stride would meet the same few columns of a grid, so the golden ratio shifts each draw.
     const int64_t position = count == drawn ? i : (i * count + (i * 40503 % 65536 * count >> 16)) / drawn;
-    load_row(at<T>(call.x, 0, head, tokens[position]), step, call.size, scratch.sample + i * width);
+    draws[i] = at<T>(call.x, 0, head, tokens[position]);
+  }
+  for (int64_t i = 0; i < drawn; ++i) {
+    prefetch_row(draws[std::min(i + kRowsAhead, drawn - 1)], step, call.size);
+    load_row(draws[i], step, call.size, scratch.sample + i * width);
     std::fill(scratch.sample + i * width + call.size, scratch.sample + (i + 1) * width, 0.f);
   }
   Vec* sample = (Vec*)scratch.sample;
