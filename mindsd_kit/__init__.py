@@ -9,10 +9,11 @@ from mindsd_kit.errors import MindsdError
 if TYPE_CHECKING:
     from mindsd_kit import compat, layers
     from mindsd_kit.config import Config, load_config
-    from mindsd_kit.measure.compare.comparing import compare
-    from mindsd_kit.measure.tune.tuning import tune
+    from mindsd_kit.evaluate.compare.comparing import compare
+    from mindsd_kit.evaluate.tune.tuning import tune
+    from mindsd_kit.layers.attention_module import SparseAttention
     from mindsd_kit.patching import patch, quantize, unpatch
-    from mindsd_kit.runtime import Report, SparseAttention
+    from mindsd_kit.sparse.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,13 +35,13 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "load_config": "config",
-    "Report": "runtime",
-    "SparseAttention": "runtime",
+    "Report": "sparse.report",
+    "SparseAttention": "layers.attention_module",
     "patch": "patching",
     "quantize": "patching",
     "unpatch": "patching",
-    "compare": "measure.compare.comparing",
-    "tune": "measure.tune.tuning",
+    "compare": "evaluate.compare.comparing",
+    "tune": "evaluate.tune.tuning",
 }
 
 if "torch" in sys.modules:  # Then it costs little to register `torch.ops.mindsd_kit` at once.

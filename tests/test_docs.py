@@ -6,8 +6,8 @@ import pytest
 
 from mindsd_kit import load_config
 from mindsd_kit.config.options import OPTION_READERS
-from mindsd_kit.methods import table as methods
-from mindsd_kit.patching.families import FAMILIES
+from mindsd_kit.models import FAMILIES
+from mindsd_kit.sparse.methods import table as methods
 from tests.support import families
 
 ROOT = Path(__file__).parents[1]

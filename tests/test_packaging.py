@@ -22,11 +22,6 @@ def versions(lines, operator):
     }
 
 
-def test_every_package_is_listed():
-    found = {".".join(file.parent.relative_to(ROOT).parts) for file in ROOT.glob("mindsd_kit/**/*.py")}
-    assert set(PYPROJECT["tool"]["setuptools"]["packages"]) == {*found, "mindsd_kit.presets"}
-
-
 def test_any_torch_is_accepted():
     assert "torch" in NEEDED
 

@@ -9,11 +9,11 @@ from typer import Exit, Option
 from mindsd_kit.cli import flags
 from mindsd_kit.cli.console import facts_table, print_result, say
 from mindsd_kit.errors import ArgumentError, brief, suggest
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.measure.wording import table
+from mindsd_kit.evaluate.wording import table
+from mindsd_kit.loading.options import PipelineOptions
 
 if TYPE_CHECKING:
-    from mindsd_kit.measure.timing import Case
+    from mindsd_kit.evaluate.timing import Case
 
 
 @flags.with_pipeline_flags
@@ -66,10 +66,10 @@ def _bench_speed(
 ) -> None:
     import torch
 
-    from mindsd_kit.jobs import devices
-    from mindsd_kit.measure.bench.suites import DEFAULT_SUITES, SUITES
-    from mindsd_kit.measure.environment import environment
-    from mindsd_kit.measure.timing import Setup
+    from mindsd_kit.evaluate.bench.suites import DEFAULT_SUITES, SUITES
+    from mindsd_kit.evaluate.environment import environment
+    from mindsd_kit.evaluate.timing import Setup
+    from mindsd_kit.loading import devices
 
     for name in only or ():
         if name not in SUITES:

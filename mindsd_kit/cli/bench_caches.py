@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.cli.console import say
-from mindsd_kit.jobs.options import MAX_SEED
-from mindsd_kit.jobs.pipeline_call import PipelineCall
-from mindsd_kit.measure.quality import cached_step, caches
-from mindsd_kit.measure.runner import Runner
-from mindsd_kit.measure.wording import counted, table
-from mindsd_kit.runtime.cache.placement import MIN_STEPS
+from mindsd_kit.evaluate.quality import cached_step, caches
+from mindsd_kit.evaluate.runner import Runner
+from mindsd_kit.evaluate.wording import counted, table
+from mindsd_kit.generation.pipeline_call import PipelineCall
+from mindsd_kit.loading.options import MAX_SEED
 
 # The cache's settings were chosen on other prompts and seeds. Keep it so.
 DEMO_PROMPTS = (

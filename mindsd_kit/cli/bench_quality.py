@@ -8,9 +8,9 @@ from pathlib import Path
 from mindsd_kit.cli import outputs
 from mindsd_kit.cli.console import facts_table, libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError, brief, suggest
-from mindsd_kit.jobs import media
-from mindsd_kit.jobs.job import read_jobs
-from mindsd_kit.jobs.options import MAX_SEED, PipelineOptions
+from mindsd_kit.generation.io import media
+from mindsd_kit.generation.job import read_jobs
+from mindsd_kit.loading.options import MAX_SEED, PipelineOptions
 
 DEMO_PROMPTS = ("a red circle moving right", "a yellow triangle moving down", "a blue square moving left")
 SOURCES = ("pipeline", "photos", "video")
@@ -57,14 +57,14 @@ def bench_quality(
 
         from mindsd_kit.cli.bench_caches import demo_calls, study_caches
         from mindsd_kit.cli.loading import load_runner
-        from mindsd_kit.jobs import devices
-        from mindsd_kit.jobs.pipeline_call import PipelineCall
-        from mindsd_kit.jobs.source import Source
-        from mindsd_kit.measure.environment import environment
-        from mindsd_kit.measure.quality import capture, video
-        from mindsd_kit.measure.quality.study import Study
-        from mindsd_kit.measure.quality.tables import tables
-        from mindsd_kit.measure.timing import without_warnings
+        from mindsd_kit.evaluate.environment import environment
+        from mindsd_kit.evaluate.quality import capture, video
+        from mindsd_kit.evaluate.quality.study import Study
+        from mindsd_kit.evaluate.quality.tables import tables
+        from mindsd_kit.evaluate.timing import without_warnings
+        from mindsd_kit.generation.pipeline_call import PipelineCall
+        from mindsd_kit.generation.source import Source
+        from mindsd_kit.loading import devices
 
         # What may fail comes first.
         if "video" in sources and not (video_files := video_files or video.sample_clips()):
@@ -106,7 +106,7 @@ def bench_quality(
     }
     print_result("\n\n".join([facts_table(facts), *tables(study.results, name), *cache_tables]), data, as_json)
     if output:  # last, so that a full disk does not cost the figures
-        from mindsd_kit.measure.quality.plot import save_plot
+        from mindsd_kit.evaluate.quality.plot import save_plot
 
         save_plot(study.results.attention, output)
         say(f"Wrote {output}")

@@ -7,7 +7,7 @@ from typer import Option
 
 from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
-from mindsd_kit.jobs.options import PipelineOptions
+from mindsd_kit.loading.options import PipelineOptions
 
 
 @flags.with_pipeline_flags
@@ -23,7 +23,7 @@ def compare(
 ) -> None:
     """Run dense and patched from the same seed, print speed and fidelity, and write one HTML page."""
     from mindsd_kit.config import load_config
-    from mindsd_kit.jobs.job import read_jobs
+    from mindsd_kit.generation.job import read_jobs
 
     for each in config or ():  # before the slow imports
         load_config(each)
@@ -32,9 +32,9 @@ def compare(
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.loading import load_runner
-        from mindsd_kit.jobs.checks import check_patch
-        from mindsd_kit.jobs.source import Source
-        from mindsd_kit.measure.compare.comparing import named_configs, run_comparison
+        from mindsd_kit.evaluate.compare.comparing import named_configs, run_comparison
+        from mindsd_kit.generation.source import Source
+        from mindsd_kit.loading.checks import check_patch
 
         configs = named_configs(config or ["balanced"])
         if compiled:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mindsd_kit.measure.wording import printable, table
+from mindsd_kit.evaluate.wording import printable, table
 
 
 def say(text: str) -> None:
@@ -27,8 +27,8 @@ class _Notes(logging.Handler):
 
 @contextlib.contextmanager
 def notes_shown() -> Iterator[None]:
-    """Print what `mindsd_kit.jobs` logs."""
-    logger, handler = logging.getLogger("mindsd_kit.jobs"), _Notes()
+    """Print the notes that loading and generating log."""
+    logger, handler = logging.getLogger("mindsd_kit.notes"), _Notes()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from mindsd_kit.jobs.options import MAX_FRAMES, MAX_GUIDANCE, MAX_SEED, MAX_SIDE, MAX_STEPS, PipelineOptions
+from mindsd_kit.loading.options import MAX_FRAMES, MAX_GUIDANCE, MAX_SEED, MAX_SIDE, MAX_STEPS, PipelineOptions
 
 ConfigName = Annotated[str, Option(help="turbo, quality, balanced, fast, rainfusion, dense, or a YAML file.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]

@@ -8,13 +8,13 @@ from typer import Exit, Option
 from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.output_files import staging
-from mindsd_kit.measure.wording import counted
+from mindsd_kit.evaluate.wording import counted
+from mindsd_kit.generation.io.output_files import staging
+from mindsd_kit.loading.options import PipelineOptions
 
 if TYPE_CHECKING:
     from mindsd_kit.config import Config
-    from mindsd_kit.jobs.batch_folder import BatchFolder
+    from mindsd_kit.generation.batch.folder import BatchFolder
 
 _MAX_FAILURES_SHOWN = 10
 
@@ -48,7 +48,7 @@ def generate(
     """
     # Each check comes before the slow imports and loading that it does not need.
     from mindsd_kit.config import load_config
-    from mindsd_kit.jobs.batch_folder import BatchFolder
+    from mindsd_kit.generation.batch.folder import BatchFolder
 
     overrides = {"ulysses": ulysses, "guidance_parallel": guidance_parallel, "compile": compiled}
     settings = load_config(config, **{key: value for key, value in overrides.items() if value})
@@ -66,14 +66,15 @@ def generate(
 def _generate_one(
     shared: PipelineOptions, config: "Config", output: Path | None, quality: int | None, overwrite: bool, as_json: bool
 ) -> None:
-    from mindsd_kit.jobs import encoding
-    from mindsd_kit.jobs.job import read_jobs
+    from mindsd_kit.generation.io import encoding
+    from mindsd_kit.generation.job import read_jobs
 
     outputs.check(output, encoding.SUFFIXES, overwrite)
     [job] = read_jobs(shared)
     with libraries_print_to_stderr():
-        from mindsd_kit.jobs import ranks, running
-        from mindsd_kit.jobs.source import Source
+        from mindsd_kit.generation import running
+        from mindsd_kit.generation.source import Source
+        from mindsd_kit.loading import ranks
 
         source = Source(shared, [job], config)
         running.check_formats(source, [job], [output.suffix if output else ""], quality)
@@ -100,20 +101,21 @@ def _settings_line(settings: dict[str, Any]) -> str:
 def _generate_rows(
     shared: PipelineOptions, settings: "Config", config: str, prompts: Path, folder: "BatchFolder", as_json: bool
 ) -> None:
-    from mindsd_kit.jobs import results
-    from mindsd_kit.jobs.job import read_jobs
+    from mindsd_kit.generation.batch import results
+    from mindsd_kit.generation.job import read_jobs
 
     jobs = read_jobs(shared, prompts)
     folder.check()
     with libraries_print_to_stderr():
         from mindsd_kit.cli.progress import Progress
-        from mindsd_kit.jobs import batch, ranks
-        from mindsd_kit.jobs.source import Source
+        from mindsd_kit.generation.batch import runner
+        from mindsd_kit.generation.source import Source
+        from mindsd_kit.loading import ranks
 
         source = Source(shared, jobs, settings)
-        rows = batch.rows_of(source, jobs, config, folder)
+        rows = runner.rows_of(source, jobs, config, folder)
         with ranks.shut_down_after():
-            outcome = batch.run(source, settings, rows, folder, Progress)
+            outcome = runner.run(source, settings, rows, folder, Progress)
     if outcome is None:
         return
 

@@ -1,9 +1,9 @@
 """Loads a pipeline for the commands that time their generations."""
 
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.jobs.running import guarded
-from mindsd_kit.jobs.source import Source
-from mindsd_kit.measure.runner import Runner, refuse_several_processes
+from mindsd_kit.evaluate.runner import Runner, refuse_several_processes
+from mindsd_kit.generation.running import guarded
+from mindsd_kit.generation.source import Source
 
 
 def load_runner(source: Source) -> Runner:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.jobs.output_files import check_writable
+from mindsd_kit.generation.io.output_files import check_writable
 
 
 def unused_name(suffix: str) -> Path:

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.jobs.options import PipelineOptions
+from mindsd_kit.loading.options import PipelineOptions
 
 
 @flags.with_pipeline_flags
@@ -28,7 +28,7 @@ def tune(
     After an interruption, the same command resumes. Exits with 1, and writes no config, if there is no such config.
     """
     from mindsd_kit.config import load_config
-    from mindsd_kit.jobs.job import Problems, read_jobs
+    from mindsd_kit.generation.job import Problems, read_jobs
 
     base = load_config(config, compile=True) if compiled else load_config(config)
     outputs.check(output, (".yaml", ".yml"), overwrite)
@@ -37,11 +37,11 @@ def tune(
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.loading import load_runner
-        from mindsd_kit.jobs.source import Source
-        from mindsd_kit.measure.spacing import spread
-        from mindsd_kit.measure.tune.calls import MOST_CALLS
-        from mindsd_kit.measure.tune.state import discard
-        from mindsd_kit.measure.tune.tuning import check_request, run_tuning
+        from mindsd_kit.evaluate.spacing import spread
+        from mindsd_kit.evaluate.tune.calls import MOST_CALLS
+        from mindsd_kit.evaluate.tune.state import discard
+        from mindsd_kit.evaluate.tune.tuning import check_request, run_tuning
+        from mindsd_kit.generation.source import Source
 
         check_request(psnr, budget, base)
         source = Source(shared, jobs, base)

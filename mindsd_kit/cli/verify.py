@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from mindsd_kit.cli import flags
 from mindsd_kit.cli.console import facts_table, print_result
-from mindsd_kit.measure.wording import table
+from mindsd_kit.evaluate.wording import table
 
 
 def verify(
@@ -18,10 +18,10 @@ def verify(
     import torch
 
     from mindsd_kit.cli.progress import Progress
-    from mindsd_kit.jobs.devices import pick_device
+    from mindsd_kit.evaluate.environment import environment
+    from mindsd_kit.evaluate.verify import find_targets, jobs, run_case
     from mindsd_kit.kernels import first_use
-    from mindsd_kit.measure.environment import environment
-    from mindsd_kit.measure.verify import find_targets, jobs, run_case
+    from mindsd_kit.loading.devices import pick_device
 
     devices = list(dict.fromkeys([pick_device(device), *[torch.device("cpu")] * (device.lower() == "auto")]))
     facts, targets = environment(devices), find_targets(devices)

@@ -16,7 +16,7 @@ from mindsd_kit.kernels.attention.kernels import choose_attention
 from mindsd_kit.layers.causal_blocks import causal_block_attention
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.layout import TokenLayout
-from mindsd_kit.methods import ada_bsa
+from mindsd_kit.sparse.methods import ada_bsa
 
 P = ParamSpec("P")
 _BLOCK = 128
@@ -138,7 +138,8 @@ def _several_clips(
     precision: str,
 ) -> torch.Tensor:
     # Imported late: the runtime loads torch's compiler, which takes seconds.
-    from mindsd_kit.runtime import attention, engine, schedule
+    from mindsd_kit.layers import attention_module as attention
+    from mindsd_kit.sparse import engine, schedule
 
     runner = engine.Engine(Config(method="rainfusion", sparsity=sparsity, min_tokens=0, precision=precision))
     return attention.attend_as_configured(runner, q, k, v, tokens, schedule.Layer("transformer", 0, None), scale)

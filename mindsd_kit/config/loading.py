@@ -17,9 +17,7 @@ DEFAULT_PRESET = "balanced"
 
 
 def preset_files() -> dict[str, Path]:
-    package = Path(__file__).resolve().parents[1]
-    # An install holds configs/ inside the package; a source tree has it alongside.
-    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "configs"
+    folder = Path(__file__).resolve().parents[1] / "presets"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 

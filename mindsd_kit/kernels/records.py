@@ -26,11 +26,11 @@ def native_kernel(run: Callable[..., Any]) -> Kernel[Any]:
 
 
 def triton_kernel(operator: str, case: Case, limit: Callable[..., str | None] | None = None) -> Kernel[Any]:
-    """The function `operator` of `kernels/<operator>/triton.py`, imported on first use. `limit` replaces the usual."""
+    """The function `operator` of `planning/<operator>/triton.py`, imported on first use. `limit` replaces the usual."""
 
     def run(*arguments: Any) -> Any:
         with gpu.launching_on(arguments[0].device):
-            return getattr(import_module(f"mindsd_kit.kernels.{operator}.triton"), operator)(*arguments)
+            return getattr(import_module(f"mindsd_kit.kernels.planning.{operator}.triton"), operator)(*arguments)
 
     def refusal(*arguments: Any) -> str | None:
         return gpu.refusal(arguments[0]) or (limit or head_size_limit)(*arguments)

@@ -11,8 +11,8 @@ from mindsd_kit.kernels.attention.kernels import choose_attention, working_preci
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
 from mindsd_kit.kernels.dispatch import Route, announce_fallback
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
-from mindsd_kit.methods.table import check_settings, plan_blocks
-from mindsd_kit.planning.error_limit import check_output
+from mindsd_kit.sparse.methods.table import check_settings, plan_blocks
+from mindsd_kit.sparse.planning.error_limit import check_output
 
 
 def sparse_attention(

@@ -9,8 +9,8 @@ import torch
 from mindsd_kit import arguments
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.norm import LAYER_NORM, RMS_NORM
-from mindsd_kit.kernels.rope import ROPE
+from mindsd_kit.kernels.tokenwise.norm import LAYER_NORM, RMS_NORM
+from mindsd_kit.kernels.tokenwise.rope import ROPE
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

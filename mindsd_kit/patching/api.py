@@ -10,14 +10,14 @@ import torch
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, suggest
+from mindsd_kit.models import family_of, unsupported
 from mindsd_kit.patching import installing, upstream, watching
-from mindsd_kit.patching.families import family_of, unsupported
 from mindsd_kit.patching.features import vision
 from mindsd_kit.patching.patch_state import Patch, patch_of
+from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
 from mindsd_kit.patching.shapes import attention_shapes
-from mindsd_kit.patching.site import Site, installed_site
-from mindsd_kit.runtime.report import Report
-from mindsd_kit.runtime.warmup import warm_up
+from mindsd_kit.sparse.report import Report
+from mindsd_kit.sparse.warmup import warm_up
 
 logger = logging.getLogger("mindsd_kit")
 
@@ -39,7 +39,9 @@ class Handle:
 
     def set_step(self, i: int, total: int) -> None:
         """For a bare model in a loop of your own: call once before each denoising step."""
-        if not self._patch.is_bare or any(site.has(vision.VisionSwaps) for site in self._patch.sites.values()):
+        if not self._patch.is_bare or any(
+            patched.has(vision.VisionSwaps) for patched in self._patch.patched_models.values()
+        ):
             raise ArgumentError(
                 "set_step is for a bare diffusion model; a pipeline's steps come from its scheduler. "
                 "For a loop of your own, use patch(pipe.transformer)"
@@ -52,21 +54,21 @@ class Handle:
         Call it once the model has its dtype and its device or offload. The model does not run, and the report,
         the step and torch's generator stay as they are. With `strict: true`, a kernel that cannot run raises here.
         """
-        sites = {model: site for model, site in _own_sites(self._patch).items() if site.layer_count}
-        if not sites:
+        patched_models = {model: patched for model, patched in _own_models(self._patch).items() if patched.layer_count}
+        if not patched_models:
             raise ArgumentError(
                 "warmup needs a patch that is in place on a diffusion model; "
                 "use the handle of the latest patch(), or for a vision encoder run the model once"
             )
-        for model, site in sites.items():
-            for shape in attention_shapes(model, site.family, self.config.ulysses):
-                warm_up(self.config, shape, site.name)
-                for feature in site.features:
+        for model, patched in patched_models.items():
+            for shape in attention_shapes(model, patched.family, self.config.ulysses):
+                warm_up(self.config, shape, patched.name)
+                for feature in patched.features:
                     feature.warm_up(model, shape)
 
     def remove(self) -> None:
         """Undo this patch. A later patch that has replaced it stays."""
-        target, models = self._target(), _own_sites(self._patch)
+        target, models = self._target(), _own_models(self._patch)
         if target is not None and (patch_of(target) is self._patch or (self._patch.is_bare and models)):
             watching.stop(target)
         _uninstall(models)
@@ -92,27 +94,29 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
     is_bare = isinstance(target, torch.nn.Module)
     resolved, parts = load_config(config, **overrides), _parts(target)
     made = Patch(resolved, None if is_bare else target)
-    sites = {
-        part: installing.site_for(name, part, family, made)
+    patched_models = {
+        part: installing.patched_model_for(name, part, family, made)
         for name, part in parts.items()
         if (family := family_of(part))
     }
-    if not sites and is_bare and vision.swappable(parts["transformer"]):
+    if not patched_models and is_bare and vision.swappable(parts["transformer"]):
         if config is not None or overrides:
             raise ArgumentError(
                 f"{type(target).__name__} only gets exact, faster operators, so it takes no config; call patch(model)"
             )
         made = Patch(Config(method="dense"), None)
-        sites = {parts["transformer"]: vision.site_for(parts["transformer"], made)}
-    if not sites:
+        patched_models = {parts["transformer"]: vision.patched_model_for(parts["transformer"], made)}
+    if not patched_models:
         raise unsupported(parts.get("transformer", parts.get("unet", target)))
     check_rules(made.config, [name for name, part in parts.items() if part is None or family_of(part)])
 
-    installing.apply(target, sites)
-    made.left_alone.update(part for part in parts.values() if isinstance(part, torch.nn.Module) and part not in sites)
+    installing.apply(target, patched_models)
+    made.left_alone.update(
+        part for part in parts.values() if isinstance(part, torch.nn.Module) and part not in patched_models
+    )
     watching.start(target, made)
-    patched = ", ".join(f"{site.name} ({type(model).__name__})" for model, site in sites.items())
-    logger.info("patched %s with %r", patched, made.config)
+    names = ", ".join(f"{patched.name} ({type(model).__name__})" for model, patched in patched_models.items())
+    logger.info("patched %s with %r", names, made.config)
     return Handle(target, made)
 
 
@@ -125,7 +129,7 @@ def check_rules(config: Config, names: list[str]) -> None:
 
 def unpatch(target: object) -> None:
     """Undo `patch`. On a pipeline or model that is not patched, this does nothing."""
-    former = _own_sites(present) if (present := patch_of(target)) else {}  # with models that were replaced since
+    former = _own_models(present) if (present := patch_of(target)) else {}  # with models that were replaced since
     models = [*_parts(target).values(), *former]
     watching.stop(target)
     _uninstall(models)
@@ -135,21 +139,21 @@ def unpatch(target: object) -> None:
 def set_aside(target: object) -> Iterator[None]:
     """Lifts the target's patch. Afterwards it is back, with its handle and its report."""
     present = patch_of(target)
-    sites = {model: site for model in _parts(target).values() if (site := installed_site(model))}
+    patched_models = {model: patched for model in _parts(target).values() if (patched := patched_model_of(model))}
     try:
         watching.stop(target)
-        _uninstall(sites)
+        _uninstall(patched_models)
         yield
     finally:
         unpatch(target)
-        for model, site in sites.items():
-            installing.install(model, site)
+        for model, patched in patched_models.items():
+            installing.install(model, patched)
         if present is not None:
             watching.start(target, present)
 
 
-def _own_sites(patch: Patch) -> dict[torch.nn.Module, Site]:
-    return {model: site for model in patch.models if (site := installed_site(model)) and site.patch is patch}
+def _own_models(patch: Patch) -> dict[torch.nn.Module, PatchedModel]:
+    return {model: patched for model in patch.models if (patched := patched_model_of(model)) and patched.patch is patch}
 
 
 def _uninstall(models: Iterable[Any]) -> None:

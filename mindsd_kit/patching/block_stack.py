@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit.cache.nested import tensors_in
+from mindsd_kit.cache.placement import distance
+from mindsd_kit.models import Family, find_modules
 from mindsd_kit.patching import subclass
-from mindsd_kit.patching.families import Family, find_modules
-from mindsd_kit.patching.site import sharing_ranks
-from mindsd_kit.runtime.cache.nested import tensors_in
-from mindsd_kit.runtime.cache.placement import distance
+from mindsd_kit.patching.patched_model import sharing_ranks
 
 _HEADS = ("norm_final", "norm_out", "final_layer", "all_final_layer", "out_layer")  # the first that a model has
 _SIDE_LISTS = ("vace", "refiner")  # They run before the main list, and feed it.

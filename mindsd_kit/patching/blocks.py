@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from mindsd_kit.models import Family, find_modules
 from mindsd_kit.patching import upstream
-from mindsd_kit.patching.families import Family, find_modules
 
 
 def blocks_of(model: torch.nn.Module, family: Family) -> list[torch.nn.Module]:

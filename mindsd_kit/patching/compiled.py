@@ -7,19 +7,19 @@ import torch
 from mindsd_kit.errors import BackendError
 from mindsd_kit.kernels.attention.execute import empty_output
 from mindsd_kit.patching.calls import SdpaCall, Split, most_tokens
-from mindsd_kit.patching.site import Site
+from mindsd_kit.patching.patched_model import PatchedModel
 
 # A replayed CUDA graph would repeat the decisions of the step that it was captured in.
 _TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 
-@torch.library.custom_op("mindsd_kit::_observe", mutates_args=("site_tag",), **_TAGS)
+@torch.library.custom_op("mindsd_kit::_observe", mutates_args=("model_tag",), **_TAGS)
 def observe(
-    site_tag: torch.Tensor, names: str, tensors: list[torch.Tensor], sides: list[int], positions: torch.Tensor | None
+    model_tag: torch.Tensor, names: str, tensors: list[torch.Tensor], sides: list[int], positions: torch.Tensor | None
 ) -> None:
     """Declared to write its tag, so that the compiler keeps it, and runs it before the attention calls."""
-    if not (site := Site.tagged(site_tag)).is_entered:
-        site.begin_pass(dict(zip(names.split(), tensors, strict=True)), sides, positions, None)
+    if not (patched := PatchedModel.tagged(model_tag)).is_entered:
+        patched.begin_pass(dict(zip(names.split(), tensors, strict=True)), sides, positions, None)
 
 
 @torch.library.custom_op("mindsd_kit::_patched_attention", mutates_args=(), **_TAGS)
@@ -32,20 +32,22 @@ def attend(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    site_tag: torch.Tensor,
+    model_tag: torch.Tensor,
     layer_tag: torch.Tensor,
     kernel: str,
     ulysses: int,
 ) -> torch.Tensor:
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    out = Site.tagged(site_tag).answer(int(layer_tag), call, kernel, Split(ulysses))
+    out = PatchedModel.tagged(model_tag).answer(int(layer_tag), call, kernel, Split(ulysses))
     promised = empty_output(query, value)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 
 
-@torch.library.custom_op("mindsd_kit::_note_bypass", mutates_args=("site_tag",), **_TAGS)
-def note_bypass(site_tag: torch.Tensor, layer_tag: torch.Tensor, inputs: list[torch.Tensor], ulysses: int) -> None:
-    Site.tagged(site_tag).note_bypass(int(layer_tag), most_tokens(inputs) * ulysses, inputs[0].device, Split(ulysses))
+@torch.library.custom_op("mindsd_kit::_note_bypass", mutates_args=("model_tag",), **_TAGS)
+def note_bypass(model_tag: torch.Tensor, layer_tag: torch.Tensor, inputs: list[torch.Tensor], ulysses: int) -> None:
+    PatchedModel.tagged(model_tag).note_bypass(
+        int(layer_tag), most_tokens(inputs) * ulysses, inputs[0].device, Split(ulysses)
+    )
 
 
 @torch.library.custom_op("mindsd_kit::_refuse_backward", mutates_args=())

@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
+from mindsd_kit.parallel.groups import Group
 from mindsd_kit.patching import compiled, subclass, ulysses, upstream
-from mindsd_kit.patching.parallel.groups import Group
-from mindsd_kit.patching.site import BRANCH_NAME, ENTERED, Site, installed_site
+from mindsd_kit.patching.patched_model import BRANCH_NAME, ENTERED, PatchedModel, patched_model_of
 
-_begin = torch.compiler.disable(Site.begin_pass)  # After a graph break, Dynamo would try to compile it.
+_begin = torch.compiler.disable(PatchedModel.begin_pass)  # After a graph break, Dynamo would try to compile it.
 
 
-def install(model: Any, site: Site) -> None:
-    vars(model)["_mindsd_site"] = site
-    if site.layer_count:
+def install(model: Any, patched: PatchedModel) -> None:
+    vars(model)["_mindsd_patched"] = patched
+    if patched.layer_count:
         subclass.apply(model, _methods)
         # torch.compile's wrapper keeps the `__call__` that the model had then, but sees later hooks.
         vars(model)["_mindsd_hook"] = model.register_forward_pre_hook(_hook, with_kwargs=True)
 
 
 def remove(model: Any) -> None:
-    vars(model).pop("_mindsd_site", None)
+    vars(model).pop("_mindsd_patched", None)
     if hook := vars(model).pop("_mindsd_hook", None):
         hook.remove()
     subclass.undo(model, _methods)
@@ -64,29 +64,29 @@ def _methods(base: Any) -> dict[str, Any]:
 
 
 def _enter(model: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    site = installed_site(model)
-    if site is None or site.is_entered:
+    patched = patched_model_of(model)
+    if patched is None or patched.is_entered:
         return call(*args, **kwargs)
     users_split = None
     if (context := upstream.context_of(model)) is not None:
         ulysses.check_processors(model)
         users_split = Group(upstream.group_of(context), upstream.group_of(context))
-    token = ENTERED.set((site, site.exchange.group if site.exchange else users_split))
+    token = ENTERED.set((patched, patched.exchange.group if patched.exchange else users_split))
     try:
-        current = _begin(site, *_read(site, args, kwargs), model)
+        current = _begin(patched, *_read(patched, args, kwargs), model)
         if upstream.may_be_split_unseen(model):
             current.generation.records[upstream.SPLIT_UNSEEN] = True
-        for feature in reversed(site.features):
+        for feature in reversed(patched.features):
             call = functools.partial(_around, feature, current, call)
         output = call(*args, **kwargs)
         if users_split is not None:
             current.generation.engine.pool_report(users_split.gather_objects)
-        for feature in reversed(site.features):
+        for feature in reversed(patched.features):
             feature.end_pass(current)
         return output
     finally:
         ENTERED.reset(token)
-        site.patch.generation.passes.pop(site, None)
+        patched.patch.generation.passes.pop(patched, None)
 
 
 def _around(feature: Any, current: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,23 +94,23 @@ def _around(feature: Any, current: Any, call: Any, /, *args: Any, **kwargs: Any)
 
 
 def _hook(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    site = model._mindsd_site
+    patched = model._mindsd_patched
     if torch.compiler.is_compiling():
-        tensors, sides, positions = _read(site, args, kwargs)
-        compiled.observe(site.tag, " ".join(tensors), list(tensors.values()), sides, positions)
-    elif not site.is_entered:
-        _begin(site, *_read(site, args, kwargs), None)
+        tensors, sides, positions = _read(patched, args, kwargs)
+        compiled.observe(patched.tag, " ".join(tensors), list(tensors.values()), sides, positions)
+    elif not patched.is_entered:
+        _begin(patched, *_read(patched, args, kwargs), None)
 
 
 def _read(
-    site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]
+    patched: PatchedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[str, torch.Tensor], list[int], torch.Tensor | None]:
-    """The arguments of `Site.begin_pass`. No values are read, so that it compiles."""
+    """The arguments of `PatchedModel.begin_pass`. No values are read, so that it compiles."""
     # Cut to length, because torch 2.9 compiles `strict=False` as if it were True.
-    inputs = {**dict(zip(site.forward_parameters[: len(args)], args, strict=False)), **kwargs}
-    family = site.family
+    inputs = {**dict(zip(patched.forward_parameters[: len(args)], args, strict=False)), **kwargs}
+    family = patched.family
     found, timestep, prompt = (
-        family.grids(site.model_config, inputs),
+        family.grids(patched.model_config, inputs),
         inputs.get(family.timestep),
         inputs.get(family.prompt),
     )

@@ -5,44 +5,44 @@ from collections.abc import Mapping
 
 import torch
 
+from mindsd_kit.models import Family
 from mindsd_kit.patching import entry
-from mindsd_kit.patching.families import Family
 from mindsd_kit.patching.features import FEATURES
 from mindsd_kit.patching.patch_state import Patch
-from mindsd_kit.patching.site import Site, installed_site
+from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
 
-Sites = Mapping[torch.nn.Module, Site]
-
-
-def site_for(name: str, model: torch.nn.Module, family: Family, patch: Patch) -> Site:
-    site = Site(name, model, family, patch)
-    site.features = [kind(site) for kind in FEATURES if kind.wanted(patch.config)]
-    return site
+PatchedModels = Mapping[torch.nn.Module, PatchedModel]
 
 
-def apply(target: object, sites: Sites) -> None:
+def patched_model_for(name: str, model: torch.nn.Module, family: Family, patch: Patch) -> PatchedModel:
+    patched = PatchedModel(name, model, family, patch)
+    patched.features = [kind(patched) for kind in FEATURES if kind.wanted(patch.config)]
+    return patched
+
+
+def apply(target: object, patched_models: PatchedModels) -> None:
     """Replace the models' present patches. On any error, they are back."""
-    for model, site in sites.items():
-        for feature in site.features:
-            feature.check(target, model, installed_site(model))
+    for model, patched in patched_models.items():
+        for feature in patched.features:
+            feature.check(target, model, patched_model_of(model))
     with contextlib.ExitStack() as undo:
-        for model, site in sites.items():
-            if (present := installed_site(model)) is not None:
+        for model, patched in patched_models.items():
+            if (present := patched_model_of(model)) is not None:
                 uninstall(model)
                 undo.callback(install, model, present)
-            install(model, site)
+            install(model, patched)
             undo.callback(uninstall, model)
         undo.pop_all()
-    for model, site in sites.items():
-        site.patch.sites[site.name] = site
-        site.patch.models.add(model)
+    for model, patched in patched_models.items():
+        patched.patch.patched_models[patched.name] = patched
+        patched.patch.models.add(model)
 
 
-def install(model: torch.nn.Module, site: Site) -> None:
+def install(model: torch.nn.Module, patched: PatchedModel) -> None:
     with contextlib.ExitStack() as undo:
         undo.callback(entry.remove, model)
-        entry.install(model, site)
-        for feature in site.features:
+        entry.install(model, patched)
+        for feature in patched.features:
             undo.callback(feature.remove, model)
             feature.install(model)
         undo.pop_all()
@@ -50,9 +50,9 @@ def install(model: torch.nn.Module, site: Site) -> None:
 
 def uninstall(model: torch.nn.Module) -> None:
     """One feature's failure does not leave the others behind."""
-    if (site := installed_site(model)) is not None:
+    if (patched := patched_model_of(model)) is not None:
         with contextlib.ExitStack() as undo:
             undo.callback(entry.remove, model)
-            for feature in site.features:
+            for feature in patched.features:
                 undo.callback(feature.remove, model)
-            site.patch.end_loops()
+            patched.patch.end_loops()

@@ -10,9 +10,9 @@ import torch
 from mindsd_kit.config import Config
 from mindsd_kit.layout import Span
 from mindsd_kit.patching.steps import Clock
-from mindsd_kit.runtime import schedule
-from mindsd_kit.runtime.engine import Engine
-from mindsd_kit.runtime.schedule import Step
+from mindsd_kit.sparse import schedule
+from mindsd_kit.sparse.engine import Engine
+from mindsd_kit.sparse.schedule import Step
 
 
 class Branch(NamedTuple):
@@ -49,7 +49,7 @@ class Generation:
         memory: for features' tensors. It is emptied when a window or the generation ends, however that happens.
         records: for what features report.
         on_end: closed when the generation ends.
-        passes: the pass that each site is in.
+        passes: the pass that each patched is in.
         is_a_call: of a pipeline, and not a loop of the user's own around its parts.
         caller: stands for whatever has run a pass since `set_step`, if anything has.
     """

@@ -14,13 +14,13 @@ from mindsd_kit.config import Config
 from mindsd_kit.patching import running
 from mindsd_kit.patching.passes import Generation, Pass
 from mindsd_kit.patching.steps import Clock
-from mindsd_kit.runtime import schedule
-from mindsd_kit.runtime.engine import SparseCall
-from mindsd_kit.runtime.report import Report
-from mindsd_kit.runtime.schedule import Step
+from mindsd_kit.sparse import schedule
+from mindsd_kit.sparse.engine import SparseCall
+from mindsd_kit.sparse.report import Report
+from mindsd_kit.sparse.schedule import Step
 
 if TYPE_CHECKING:
-    from mindsd_kit.patching.site import Site
+    from mindsd_kit.patching.patched_model import PatchedModel
 
 _SHARED = "a later patch() has replaced this one on {}, so its config ran"
 _NO_PIPELINE = object()
@@ -43,7 +43,7 @@ class Patch:
         self.config = config
         self.listener: Callable[[SparseCall], None] | None = None
         self.activity: Counter[Hashable] = Counter()  # of all generations; see Engine
-        self.sites: dict[str, Site] = {}
+        self.patched_models: dict[str, PatchedModel] = {}
         self.models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # all that it has ever been on
         self.left_alone: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # the other components at that time
         self.is_bare = pipeline is None
@@ -77,17 +77,17 @@ class Patch:
     def step(self) -> Step | None:
         return self.generation.engine.step
 
-    def pass_of(self, site: "Site") -> Pass | None:
+    def pass_of(self, patched: "PatchedModel") -> Pass | None:
         generation = self._thread.latest
-        return None if generation is None else generation.passes.get(site)
+        return None if generation is None else generation.passes.get(patched)
 
     def report(self) -> Report:
         generation = self.generation
         if threading.current_thread() is threading.main_thread():  # It may have warmed up, and left the rest to others.
             generation = self._of_main_thread or generation
         report = generation.engine.report()
-        for site in self.sites.values():
-            for feature in site.features:
+        for patched in self.patched_models.values():
+            for feature in patched.features:
                 report = feature.report(generation, report)
         return dataclasses.replace(report, notes=tuple(dict.fromkeys(report.notes)))
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from mindsd_kit.errors import ArgumentError, BackendError, brief, suggest
+from mindsd_kit.models import Family, family_of, unsupported
 from mindsd_kit.patching import upstream, watching
 from mindsd_kit.patching.blocks import blocks_of, execution_device
-from mindsd_kit.patching.families import Family, family_of, unsupported
 
 logger = logging.getLogger("mindsd_kit")
 

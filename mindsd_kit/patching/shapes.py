@@ -3,10 +3,10 @@
 from typing import Any
 
 from mindsd_kit.errors import UnsupportedModelError
+from mindsd_kit.models import Family, find_modules
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.blocks import execution_device
-from mindsd_kit.patching.families import Family, find_modules
-from mindsd_kit.runtime.warmup import Shape
+from mindsd_kit.sparse.warmup import Shape
 
 
 def attention_shapes(model: Any, family: Family, ranks: int = 1) -> list[Shape]:

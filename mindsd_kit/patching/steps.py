@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from mindsd_kit.patching import upstream
-from mindsd_kit.runtime.schedule import Step
+from mindsd_kit.sparse.schedule import Step
 
 
 class Clock:

@@ -6,10 +6,10 @@ import torch
 
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
+from mindsd_kit.models import Family
+from mindsd_kit.parallel.groups import world_size
+from mindsd_kit.parallel.plans import PLANS
 from mindsd_kit.patching import upstream
-from mindsd_kit.patching.families import Family
-from mindsd_kit.patching.parallel.groups import world_size
-from mindsd_kit.patching.parallel.plans import PLANS
 
 __all__ = ["world_size"]
 

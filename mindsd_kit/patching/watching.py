@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from mindsd_kit.errors import MindsdError, UnsupportedModelError
+from mindsd_kit.models import conditioning, family_of
 from mindsd_kit.patching import entry, installing, running, subclass, upstream
-from mindsd_kit.patching.families import family_of, given
 from mindsd_kit.patching.patch_state import Patch, patch_of
-from mindsd_kit.patching.site import installed_site
+from mindsd_kit.patching.patched_model import patched_model_of
 
 logger = logging.getLogger("mindsd_kit")
 
@@ -27,7 +27,7 @@ def components(target: object) -> Mapping[str, Any]:
 
 def start(target: object, patch: Patch) -> None:
     for part in components(target).values():
-        if installed_site(upstream.uncompiled(part)):
+        if patched_model_of(upstream.uncompiled(part)):
             entry.cover(part)
     if callable(target) and not isinstance(target, torch.nn.Module):
         subclass.apply(target, _methods)
@@ -58,7 +58,7 @@ def _methods(base: Any) -> dict[str, Any]:
             with contextlib.suppress(MindsdError):
                 _adopt(self, patch, name, value)
 
-    return {"__call__": __call__, "__setattr__": __setattr__, **given.pipeline_methods(base)}
+    return {"__call__": __call__, "__setattr__": __setattr__, **conditioning.pipeline_methods(base)}
 
 
 def _catch_up(pipeline: Any, patch: Patch, run: running.Run) -> None:
@@ -71,7 +71,7 @@ def _catch_up(pipeline: Any, patch: Patch, run: running.Run) -> None:
             patch.generation_of(run).cannot(problem)
             logger.warning("%s", problem)
         else:
-            if name in patch.sites and part is not None and not installed_site(upstream.uncompiled(part)):
+            if name in patch.patched_models and part is not None and not patched_model_of(upstream.uncompiled(part)):
                 patch.generation_of(run).note(f"{name} is no longer patched")
 
 
@@ -79,14 +79,16 @@ def _adopt(pipeline: Any, patch: Patch, name: str, part: object) -> None:
     model = upstream.uncompiled(part)
     if not isinstance(model, torch.nn.Module):
         return
-    if installed_site(model) is None and model not in patch.models:  # One that it has been on was unpatched by choice.
+    if (
+        patched_model_of(model) is None and model not in patch.models
+    ):  # One that it has been on was unpatched by choice.
         if family := family_of(model):
-            installing.apply(pipeline, {model: installing.site_for(name, model, family, patch)})
+            installing.apply(pipeline, {model: installing.patched_model_for(name, model, family, patch)})
             logger.info("patched %s (%s), which was set after patch()", name, type(model).__name__)
         elif name.startswith(("transformer", "unet")) and model not in patch.left_alone:
             raise UnsupportedModelError(f"{type(model).__name__} is of no known family")
-    if site := installed_site(model):
+    if patched := patched_model_of(model):
         entry.cover(part)
-        if site.patch is patch:  # A deep copy learns its models here.
-            patch.sites.setdefault(site.name, site)
+        if patched.patch is patch:  # A deep copy learns its models here.
+            patch.patched_models.setdefault(patched.name, patched)
             patch.models.add(model)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mindsd_kit import MindsdError, compat, layers
+from mindsd_kit.evaluate.tokenwise_cases import TOKENWISE_CASES
+from mindsd_kit.evaluate.verify import run_case
 from mindsd_kit.kernels import first_use
-from mindsd_kit.measure.tokenwise_cases import TOKENWISE_CASES
-from mindsd_kit.measure.verify import run_case
 from tests.ascend import layer_contracts
 from tests.ascend.conftest import WHEEL
 from tests.support import oracle, tokenwise

@@ -8,10 +8,10 @@ import torch
 
 from mindsd_kit import layers
 from mindsd_kit.cli import main
+from mindsd_kit.evaluate.cases import CASES
+from mindsd_kit.evaluate.verify import LIMITS, run_case
 from mindsd_kit.kernels import first_use
 from mindsd_kit.kernels.ascend import rel_pos
-from mindsd_kit.measure.cases import CASES
-from mindsd_kit.measure.verify import LIMITS, run_case
 from tests.ascend import contracts
 from tests.support import oracle
 
@@ -42,7 +42,7 @@ def verify(capsys):
     ("dtypes", "against_vendor"), [([torch.bfloat16], 9), pytest.param(list(LIMITS), 24, marks=pytest.mark.full)]
 )
 def test_the_shared_precision_cases(dtypes, against_vendor, capsys, calls, monkeypatch):
-    monkeypatch.setattr("mindsd_kit.measure.verify.LIMITS", {dtype: LIMITS[dtype] for dtype in dtypes})
+    monkeypatch.setattr("mindsd_kit.evaluate.verify.LIMITS", {dtype: LIMITS[dtype] for dtype in dtypes})
     code, data = verify(capsys)
     assert code == 0, [row for row in data["cases"] if row["verdict"] == "FAIL"] + data["kernel_faults"]
     assert set(calls) >= {model.__name__ for model in contracts.MODELS}
@@ -100,7 +100,7 @@ def test_a_misread_contract_is_caught(operator, mistake, caught_by, monkeypatch,
     # One case that reaches the operator is enough, and all of them take seconds.
     name, backend = REACHED_BY[operator]
     only = [(next(case for case in CASES if case.operator == name), backend, torch.device("npu:0"), torch.float16)]
-    monkeypatch.setattr("mindsd_kit.measure.verify.jobs", lambda *_, **__: only)
+    monkeypatch.setattr("mindsd_kit.evaluate.verify.jobs", lambda *_, **__: only)
     monkeypatch.setattr(torch_npu, operator, mistake(getattr(torch_npu, operator)))
     if caught_by == "precision cases":
         monkeypatch.setattr("mindsd_kit.kernels.first_use.fault", lambda *_: None)
@@ -161,7 +161,7 @@ def test_an_operator_that_raises_after_its_check_costs_only_speed(operator, monk
             if case.operator != "sparse_attention"
         }
 
-    monkeypatch.setattr("mindsd_kit.measure.verify._against_vendor", lambda *_: 0.0)
+    monkeypatch.setattr("mindsd_kit.evaluate.verify._against_vendor", lambda *_: 0.0)
     assert verdicts() == {"pass"}
     monkeypatch.setattr(f"torch_npu.{operator}", lambda *_, **__: 1 / 0)
     assert verdicts() == {"pass"}

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mindsd_kit import layers
-from mindsd_kit.kernels.check import CHECK
 from mindsd_kit.kernels.dispatch import Route
-from mindsd_kit.kernels.moments import MOMENTS
-from mindsd_kit.kernels.rank import RANK, Survey
-from mindsd_kit.kernels.risk import RISK
+from mindsd_kit.kernels.planning.check import CHECK
+from mindsd_kit.kernels.planning.moments import MOMENTS
+from mindsd_kit.kernels.planning.rank import RANK, BlockStats
+from mindsd_kit.kernels.planning.risk import RISK
 from mindsd_kit.plan import BlockPlan
 from tests.kernels import test_grouping, test_ranking
 from tests.kernels import test_risk as test_risk_cases
@@ -86,8 +86,8 @@ def test_priorities_are_the_references_where_groups_are_too_small_to_sample(code
         q, k, _, plan = padded_problem(pick, dtype, step=8)
         plan = BlockPlan(plan.block_mask, (8, 24), plan.query_order, plan.key_order, plan.key_lengths, summary_size=8)
         metric = torch.rand(2, 2, q.shape[3]).diag_embed() * 8 / q.shape[3] if has_metric else None
-        survey = Survey(q, k, None, plan, metric, Route("reference"))
-        (got, gains), (expected, right) = RANK(q.to("npu"), survey.to("npu"), 0.3), RANK(q, survey, 0.3)
+        stats = BlockStats(q, k, None, plan, metric, Route("reference"))
+        (got, gains), (expected, right) = RANK(q.to("npu"), stats.to("npu"), 0.3), RANK(q, stats, 0.3)
         for sample, length in enumerate(plan.lengths(k) // 8):
             torch.testing.assert_close(got.cpu()[sample, :, :length], expected[sample, :, :length])
             if has_metric:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mindsd_kit.demo.pipeline import load_demo_pipeline
+from mindsd_kit.evaluate.quality.capture import Capture, Recorder
 from mindsd_kit.layout import Span, TokenLayout
-from mindsd_kit.measure.quality.capture import Capture, Recorder
 
 LAYOUT = TokenLayout((Span.of_grid((16, 16, 16)),))
 

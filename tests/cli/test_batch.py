@@ -13,11 +13,13 @@ import pytest
 from PIL import Image
 
 from mindsd_kit import MindsdError
-from mindsd_kit.jobs import encoding, fingerprints, output_files, results, running
-from mindsd_kit.jobs.batch_folder import BatchFolder
-from mindsd_kit.jobs.job import Job
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation import running
+from mindsd_kit.generation.batch import fingerprints, results
+from mindsd_kit.generation.batch.folder import BatchFolder
+from mindsd_kit.generation.io import encoding, output_files
+from mindsd_kit.generation.job import Job
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading.options import PipelineOptions
 from tests.support import checkpoints, pipelines
 from tests.support.marks import needs_ulysses
 

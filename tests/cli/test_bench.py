@@ -6,13 +6,13 @@ import pytest
 import torch
 from PIL import Image
 
+from mindsd_kit.evaluate import timing
+from mindsd_kit.evaluate.bench import models, operators, sparse_call, sparse_kernel, steps
+from mindsd_kit.evaluate.quality import curves
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.kernels.attention.tuning import Tuning
-from mindsd_kit.measure import timing
-from mindsd_kit.measure.bench import models, operators, sparse_call, sparse_kernel, steps
-from mindsd_kit.measure.quality import curves
-from mindsd_kit.runtime.engine import TOO_MUCH_WORK
+from mindsd_kit.sparse.engine import TOO_MUCH_WORK
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
 
@@ -139,7 +139,7 @@ def test_a_flag_that_would_do_nothing_is_refused(mindsd, flags, message):
 def test_quality_gives_tables_and_a_plot(mindsd, monkeypatch, tmp_path):
     from transformers import Dinov2Config, Dinov2Model
 
-    from mindsd_kit.measure.quality import capture
+    from mindsd_kit.evaluate.quality import capture
 
     model = Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=3, num_attention_heads=2)).eval()
     monkeypatch.setattr(capture, "load_vision_model", lambda: model)

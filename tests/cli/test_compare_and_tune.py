@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mindsd_kit
-from mindsd_kit.measure.runner import Runner
+from mindsd_kit.evaluate.runner import Runner
 from tests.support import pipelines
 from tests.support.demo_clips import SMALL, SMALL_FLAGS, SPARSE, count_work_as_time, demo
 

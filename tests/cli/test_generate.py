@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from mindsd_kit import patch
-from mindsd_kit.jobs import encoding
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation.io import encoding
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading.options import PipelineOptions
 from tests.support import pipelines
 
 SMALL_DEMO = ("generate", "--steps", 2, "--frames", 5)

@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 
 from mindsd_kit import MindsdError
 from mindsd_kit.errors import OutOfMemoryError, suggest
-from mindsd_kit.jobs import encoding, factories, media, running
-from mindsd_kit.jobs.job import Job, read_jobs
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation import running
+from mindsd_kit.generation.io import encoding, media
+from mindsd_kit.generation.job import Job, read_jobs
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading import factories
+from mindsd_kit.loading.options import PipelineOptions
 from tests.support import checkpoints, pipelines
 
 SMALL = ("--prompt", "a cat", "--steps", 1, "--height", 16, "--width", 16, "--frames", 1)

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from mindsd_kit import MindsdError
-from mindsd_kit.jobs import prompts_file
-from mindsd_kit.jobs.job import read_jobs
-from mindsd_kit.jobs.options import PipelineOptions
+from mindsd_kit.generation.io import prompts_file
+from mindsd_kit.generation.job import read_jobs
+from mindsd_kit.loading.options import PipelineOptions
 
 PROMPTS = ["{red|blue} cat, [bold]", "一只猫 🐈", "قطة\u2028في سطر", '"Hello", it said', "# 1"]
 

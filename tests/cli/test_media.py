@@ -10,8 +10,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from mindsd_kit import MindsdError, load_config
-from mindsd_kit.jobs import encoding, media
-from mindsd_kit.jobs.encoding import Clip
+from mindsd_kit.generation.io import encoding, media
+from mindsd_kit.generation.io.encoding import Clip
 
 RAMP = np.linspace(0, 1, 64)[None].repeat(8, 0)
 TINY = ("generate", "--steps", 1, "--height", 16, "--width", 16)
@@ -49,7 +49,7 @@ def test_a_transparent_picture_goes_onto_white_with_a_note(tmp_path, caplog, mod
     logo = np.zeros((4, 4, 4), "u1")
     logo[0, 0, 3] = 255
     Image.fromarray(logo).convert(mode).save(tmp_path / name, lossless=True)
-    with caplog.at_level(logging.INFO, "mindsd_kit.jobs"):
+    with caplog.at_level(logging.INFO, "mindsd_kit.notes"):
         picture = media.read_image(tmp_path / name, "image")
     assert (picture.getpixel((0, 0)), picture.getpixel((3, 3))) == ((0, 0, 0), (255, 255, 255))
     assert "onto white" in caplog.text

@@ -4,7 +4,7 @@ from pathlib import Path
 import diffusers
 import pytest
 
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation.source import Source
 
 
 def test_a_pipeline_from_a_newer_diffusers(mindsd):

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 
 from mindsd_kit import patch
 from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
-from mindsd_kit.jobs.calls import Caller
-from mindsd_kit.jobs.job import Job
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation.calls import Caller
+from mindsd_kit.generation.job import Job
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading.options import PipelineOptions
 from tests.support import pipelines
 
 CONFIG = {"method": "rainfusion", "sparsity": 0.5, "min_tokens": 0, "dense_first_steps": 0}

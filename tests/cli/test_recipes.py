@@ -13,13 +13,14 @@ import torch
 from PIL import Image
 
 from mindsd_kit import MindsdError, load_config
-from mindsd_kit.jobs import checks, placing, running, weights
-from mindsd_kit.jobs.checkpoint import Checkpoint
-from mindsd_kit.jobs.job import Job
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.recipes import RECIPES, recipe_of
-from mindsd_kit.jobs.source import Source
-from mindsd_kit.patching.families import FAMILIES
+from mindsd_kit.generation import running
+from mindsd_kit.generation.job import Job
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading import checks, placing, weights
+from mindsd_kit.loading.checkpoint import Checkpoint
+from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.loading.recipes import RECIPES, recipe_of
+from mindsd_kit.models import FAMILIES
 from mindsd_kit.patching.versions import has_diffusers
 from tests.support import checkpoints, recipe_commands
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from mindsd_kit.evaluate import float64, planned_cases, verify
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.kernels.first_use import Sampler
-from mindsd_kit.measure import float64, planned_cases, verify
 from tests.support import oracle
 from tests.support.plans import expected_results, random_problem, with_gains
 

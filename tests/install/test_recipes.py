@@ -5,7 +5,7 @@ import json
 import imageio.v2 as imageio
 import pytest
 
-from mindsd_kit.jobs.recipes import RECIPES
+from mindsd_kit.loading.recipes import RECIPES
 from tests.support import checkpoints, recipe_commands
 
 EACH_COMMAND = """

@@ -48,8 +48,7 @@ def test_without_a_compiler_generates_on_the_reference_back_end(route, environme
 
 def test_the_wheel_holds_the_package_its_presets_and_one_library_for_every_python(sources, repository):
     package = {file.relative_to(repository).as_posix() for file in repository.glob("mindsd_kit/**/*.*")}
-    presets = {f"mindsd_kit/presets/{file.name}" for file in repository.glob("configs/*.yaml")}
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert packed == {*package, *presets, "mindsd_kit/kernels/_kernels.abi3.so"}
+    assert packed == {*package, "mindsd_kit/kernels/_kernels.abi3.so"}
     assert fnmatch(sources["wheel"].name, "mindsd_kit-*-cp311-abi3-*.whl")

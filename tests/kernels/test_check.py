@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from mindsd_kit.kernels.check import CHECK
+from mindsd_kit.kernels.planning.check import CHECK
 from mindsd_kit.plan import BlockPlan
 from tests.support import oracle
 from tests.support.planning import INSTRUCTION_SETS, code_fixture
@@ -12,7 +12,7 @@ code = code_fixture(*INSTRUCTION_SETS)
 
 def test_against_float64_at_any_scale_of_the_values(code, monkeypatch):
     if code.backend == "triton":
-        monkeypatch.setattr("mindsd_kit.kernels.check.triton._SHORTEST_RUN", 128)
+        monkeypatch.setattr("mindsd_kit.kernels.planning.check.triton._SHORTEST_RUN", 128)
     for pick, dtype in code.cases(9, interpreted=2):
         tokens, rows = pick.randint(130, 300), pick.choice([1, 70])
         q, k, v = oracle.random_qkv(2, 2, tokens, size=pick.choice([3, 40]), kv_heads=1, dtype=dtype)

@@ -8,10 +8,10 @@ import torch
 
 from mindsd_kit import patch
 from mindsd_kit.cli import main
-from mindsd_kit.jobs.pipeline_call import PipelineCall
+from mindsd_kit.evaluate.quality import capture
+from mindsd_kit.evaluate.runner import Runner
+from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.kernels import gpu
-from mindsd_kit.measure.quality import capture
-from mindsd_kit.measure.runner import Runner
 from tests.support.demo_clips import demo
 from tests.support.gpu_calls import GRIDS, compile_calls, fresh_and_kept
 from tests.support.offline import SHARED_MEMORY, in_compiling_process, oldest_triton

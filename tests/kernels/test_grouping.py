@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mindsd_kit import MindsdError
-from mindsd_kit.kernels.group import GROUP
+from mindsd_kit.kernels.planning.group import GROUP
 from tests.support.planning import INSTRUCTION_SETS, Code, code_fixture, needs_native
 
 code = code_fixture(*INSTRUCTION_SETS)

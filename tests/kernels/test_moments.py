@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mindsd_kit import MindsdError
-from mindsd_kit.kernels.moments import MOMENTS
+from mindsd_kit.kernels.planning.moments import MOMENTS
 from tests.support.planning import INSTRUCTION_SETS, code_fixture, needs_native
 
 code = code_fixture(*INSTRUCTION_SETS)

@@ -1,7 +1,7 @@
 import torch
 
 from mindsd_kit.kernels import parts
-from mindsd_kit.kernels.probe import PROBE
+from mindsd_kit.kernels.planning.probe import PROBE
 from tests.support import oracle, plans
 from tests.support.planning import INSTRUCTION_SETS, code_fixture
 

@@ -7,9 +7,9 @@ from fractions import Fraction
 import torch
 
 from mindsd_kit.kernels.dispatch import Route
-from mindsd_kit.kernels.metric import METRIC
-from mindsd_kit.kernels.rank import RANK, Survey
-from mindsd_kit.kernels.select import SELECT
+from mindsd_kit.kernels.planning.metric import METRIC
+from mindsd_kit.kernels.planning.rank import RANK, BlockStats
+from mindsd_kit.kernels.planning.select import SELECT
 from mindsd_kit.plan import BlockPlan
 from tests.support import oracle
 from tests.support.planning import code_fixture
@@ -71,11 +71,11 @@ def test_priority_is_mass_times_distance_times_variance(code):
         plan = BlockPlan(
             torch.ones(1, 1, 1, 1, dtype=torch.bool), (48, k_block), order, order, lengths, summary_size=group
         )
-        survey = Survey(*code.send(q, k, v, plan, metric), Route(code.backend))
-        got, gains = RANK(survey.q, survey, 0.9, backend=code.backend)
+        stats = BlockStats(*code.send(q, k, v, plan, metric), Route(code.backend))
+        got, gains = RANK(stats.q, stats, 0.9, backend=code.backend)
         got = got.cpu()
         if has_metric:
-            torch.testing.assert_close(gains, (survey.keys.variances / 4).clamp(max=0.5))
+            torch.testing.assert_close(gains, (stats.keys.variances / 4).clamp(max=0.5))
         else:
             assert gains is None
         for sample, head in itertools.product(range(2), range(2)):

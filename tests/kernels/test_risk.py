@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mindsd_kit import MindsdError
-from mindsd_kit.kernels.risk import RISK, Exposure, reference
+from mindsd_kit.kernels.planning.risk import RISK, Exposure, reference
 from tests.support import oracle
 from tests.support.planning import INSTRUCTION_SETS, code_fixture, needs_native
 

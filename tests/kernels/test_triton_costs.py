@@ -11,7 +11,7 @@ from mindsd_kit.kernels.attention.triton import GLUON_VARIABLE
 from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
 from mindsd_kit.kernels.dispatch import Operator
 from mindsd_kit.layout import Span, TokenLayout
-from mindsd_kit.methods.table import plan_blocks
+from mindsd_kit.sparse.methods.table import plan_blocks
 from tests.support.offline import without_gpu
 from tests.support.plans import meta_problem
 

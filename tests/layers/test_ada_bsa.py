@@ -5,7 +5,7 @@ import torch
 
 from mindsd_kit import SparseAttention
 from mindsd_kit.layers import masks
-from mindsd_kit.methods import ada_bsa
+from mindsd_kit.sparse.methods import ada_bsa
 from tests.support import oracle
 from tests.support.ada_bsa import block_mask
 

@@ -9,7 +9,7 @@ from mindsd_kit import arguments, layers
 from mindsd_kit.kernels import parts
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.layers import masks
-from mindsd_kit.methods.table import method_options, plan_blocks
+from mindsd_kit.sparse.methods.table import method_options, plan_blocks
 from tests.support import oracle, plans
 
 GRID = (2, 32, 32)

@@ -12,7 +12,7 @@ from mindsd_kit import MindsdError, SparseAttention, layers, load_config
 from mindsd_kit.config.options import OPTION_READERS
 from mindsd_kit.layers import masks
 from mindsd_kit.layout import Span, TokenLayout
-from mindsd_kit.methods import table as methods
+from mindsd_kit.sparse.methods import table as methods
 from tests.support import oracle
 
 

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from mindsd_kit import MindsdError, SparseAttention, patch, unpatch
+from mindsd_kit.cache.nested import tensors_in
+from mindsd_kit.cache.residuals import Residuals
+from mindsd_kit.models import family_of
 from mindsd_kit.patching import block_stack, upstream
-from mindsd_kit.patching.families import family_of
-from mindsd_kit.runtime.cache.nested import tensors_in
-from mindsd_kit.runtime.cache.residuals import Residuals
 from tests.support import families, pipelines
 from tests.support.caching import ALWAYS, COMPUTED, REPLAY, STEPS, block_runs, small
 

@@ -9,9 +9,9 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from mindsd_kit import patch, unpatch
+from mindsd_kit.models import family_of
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.blocks import blocks_of
-from mindsd_kit.patching.families import family_of
 from tests.support import families, oracle
 from tests.support.caching import ALWAYS, REPLAY, STEPS
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mindsd_kit.patching.parallel.dealing import busiest, deal
+from mindsd_kit.parallel.dealing import busiest, deal
 
 PAGE = (Path(__file__).parents[2] / "docs/devices.md").read_text()
 RECORDED = json.loads(Path(__file__).with_name("head_work.json").read_text())

@@ -8,8 +8,8 @@ import torch
 
 from mindsd_kit import patch, unpatch
 from mindsd_kit.layout import Span
-from mindsd_kit.patching.families import FAMILIES, grids
-from mindsd_kit.runtime.engine import Engine
+from mindsd_kit.models import FAMILIES, grids
+from mindsd_kit.sparse.engine import Engine
 from tests.support import families, oracle, pipelines
 
 

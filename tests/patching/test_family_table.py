@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from mindsd_kit import MindsdError, patch
-from mindsd_kit.patching.families import FAMILIES, family_of
+from mindsd_kit.models import FAMILIES, family_of
 from mindsd_kit.patching.features import guidance
 from mindsd_kit.patching.features.fused_layers import norms, rotary
 from tests.support import families

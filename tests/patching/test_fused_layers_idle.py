@@ -9,7 +9,7 @@ import torch
 from mindsd_kit import patch
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.features.fused_layers import FusedLayers
-from mindsd_kit.patching.site import installed_site
+from mindsd_kit.patching.patched_model import patched_model_of
 from tests.support import families, oracle
 
 
@@ -20,7 +20,7 @@ def test_blocks_still_compile_to_whole_graphs(name):
     expected = job()
     with mock.patch.dict(sys.modules, torch_npu=None):
         patch(job.pipe, method="dense")
-    assert installed_site(job.model).has(FusedLayers)
+    assert patched_model_of(job.model).has(FusedLayers)
     job.model.compile_repeated_blocks(backend="eager", fullgraph=True)
     oracle.assert_matches(job(), expected)
 

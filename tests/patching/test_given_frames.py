@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from mindsd_kit import patch
-from mindsd_kit.patching.families import FAMILIES, given
+from mindsd_kit.models import FAMILIES, conditioning
 from tests.support import families, oracle
 from tests.support.families.common import noise, picture, pixels
 
@@ -109,4 +109,4 @@ def test_a_subclass_that_passes_its_arguments_on_still_takes_an_image():
         def __call__(self, *args, **kwargs):
             return super().__call__(*args, **kwargs)
 
-    assert given.takes_first_frame(object.__new__(Logged), None)
+    assert conditioning.takes_first_frame(object.__new__(Logged), None)

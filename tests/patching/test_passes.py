@@ -13,10 +13,10 @@ import torch
 
 from mindsd_kit import patch, unpatch
 from mindsd_kit.errors import FallbackError
+from mindsd_kit.models import FAMILIES
+from mindsd_kit.parallel import groups
 from mindsd_kit.patching import features, set_aside
-from mindsd_kit.patching.families import FAMILIES
 from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.parallel import groups
 from tests.patching.test_steps import calls
 from tests.support import families, pipelines
 
@@ -303,7 +303,7 @@ def test_a_feature_that_fails_on_the_second_model_undoes_all(monkeypatch):
 
         def install(self, model):
             vars(model)["half_done"] = True
-            if self.site.name == "transformer_2":
+            if self.patched.name == "transformer_2":
                 raise MemoryError
 
         def remove(self, model):

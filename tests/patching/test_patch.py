@@ -110,7 +110,7 @@ def test_a_short_sequence_never_enters_our_code(monkeypatch):
     job = pipelines.wan()
     expected = job(height=64, width=64)
     handle = patch(job.pipe)
-    monkeypatch.delattr("mindsd_kit.patching.seam._ReplaceSdpa")
+    monkeypatch.delattr("mindsd_kit.patching.sdpa_hook._ReplaceSdpa")
     assert torch.equal(job(height=64, width=64), expected)
     assert handle.report().dense_calls == {"min_tokens": CALLS}
 

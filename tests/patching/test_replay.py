@@ -8,9 +8,9 @@ import torch
 from diffusers.modular_pipelines.wan.denoise import WanDenoiseStep
 
 from mindsd_kit import MindsdError, patch
+from mindsd_kit.cache.replay import Replay
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.measure.fidelity import psnr
-from mindsd_kit.runtime.cache.replay import Replay
+from mindsd_kit.evaluate.fidelity import psnr
 from tests.support import families, pipelines
 from tests.support.caching import COMPUTED, REPLAY, STEPS, block_runs, small
 

@@ -18,9 +18,9 @@ from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.case import ragged_plans
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.layers import masks
-from mindsd_kit.methods import table as methods
-from mindsd_kit.patching.families import family_of
+from mindsd_kit.models import family_of
 from mindsd_kit.patching.shapes import attention_shapes
+from mindsd_kit.sparse.methods import table as methods
 from tests.support import families, oracle
 
 CONFIG = {"sparsity": 0.5, "min_tokens": 0}

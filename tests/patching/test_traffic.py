@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mindsd_kit import patch
-from mindsd_kit.patching.parallel import groups
+from mindsd_kit.parallel import groups
 from tests.support.marks import needs_ulysses
 
 PAGE = (Path(__file__).parents[2] / "docs/devices.md").read_text()

@@ -8,7 +8,7 @@ import torch
 
 from mindsd_kit import MindsdError, patch
 from mindsd_kit.experimental import Family, register_family
-from mindsd_kit.patching.families import FAMILIES, grids, unsupported
+from mindsd_kit.models import FAMILIES, grids, unsupported
 from tests.support import families
 
 

@@ -79,11 +79,11 @@ def test_torchs_native_module():
 
 
 def test_without_the_dispatchers_names_only_the_cost_model_is_lost(monkeypatch):
-    bench = importlib.import_module("mindsd_kit.measure.bench")
+    bench = importlib.import_module("mindsd_kit.evaluate.bench")
     monkeypatch.setitem(sys.modules, "torch.utils._python_dispatch", None)
     monkeypatch.delattr(bench, "ascend", raising=False)
     for name in ("bench.ascend", "cost.ascend", "cost.counting", "cost.upstream"):
-        monkeypatch.delitem(sys.modules, f"mindsd_kit.measure.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"mindsd_kit.evaluate.{name}", raising=False)
     suites = runpy.run_path(str(Path(bench.__file__).with_name("suites.py")))["SUITES"]
     with pytest.raises(MindsdError, match=r"the cost model cannot watch .*_python_dispatch.*upgrade mindsd-kit"):
         suites["ascend"](None)

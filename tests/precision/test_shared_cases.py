@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mindsd_kit.jobs.devices import pick_device
+from mindsd_kit.evaluate import verify
 from mindsd_kit.kernels import first_use
-from mindsd_kit.measure import verify
+from mindsd_kit.loading.devices import pick_device
 
 TARGETS = verify.find_targets([pick_device("auto"), torch.device("cpu")])
 

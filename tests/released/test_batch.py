@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from mindsd_kit.cli import main
-from mindsd_kit.jobs.job import read_jobs
-from mindsd_kit.jobs.options import PipelineOptions
-from mindsd_kit.jobs.source import Source
+from mindsd_kit.generation.job import read_jobs
+from mindsd_kit.generation.source import Source
+from mindsd_kit.loading.options import PipelineOptions
 
 STORED = Path(__file__).with_name("batch")
 SMALL = "generate --steps 2 --frames 1 --height 16 --width 16 --device cpu"

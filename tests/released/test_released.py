@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mindsd_kit import load_config
-from mindsd_kit.measure.runner import Runner
+from mindsd_kit.evaluate.runner import Runner
 from tests.released import surface
 from tests.support.demo_clips import count_work_as_time
 

@@ -13,7 +13,7 @@ import surface
 
 import mindsd_kit
 from mindsd_kit import cli
-from mindsd_kit.measure.runner import Runner
+from mindsd_kit.evaluate.runner import Runner
 
 HERE = Path(__file__).resolve().parent
 

@@ -3,8 +3,8 @@
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.measure.runner import Runner
-from mindsd_kit.runtime.engine import Engine
+from mindsd_kit.evaluate.runner import Runner
+from mindsd_kit.sparse.engine import Engine
 
 SMALL = {"height": 16, "width": 32, "num_frames": 12, "num_inference_steps": 3}
 SMALL_FLAGS = ("--height", 16, "--width", 32, "--frames", 12, "--steps", 3)

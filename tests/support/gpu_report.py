@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from mindsd_kit.jobs.output_files import save_text
+from mindsd_kit.generation.io.output_files import save_text
 from mindsd_kit.kernels.attention.triton import GLUON_VARIABLE
 
 _OFFLINE = "triton_builds or triton_costs"  # These need no GPU, and `make test` has them.

@@ -7,8 +7,8 @@ import zlib
 from collections import ChainMap
 from dataclasses import dataclass, field
 
-from mindsd_kit.measure.tune.search import Measurement
-from mindsd_kit.measure.tune.space import Point
+from mindsd_kit.evaluate.tune.search import Measurement
+from mindsd_kit.evaluate.tune.space import Point
 
 
 @dataclass

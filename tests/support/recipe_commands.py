@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from mindsd_kit.jobs import encoding
+from mindsd_kit.generation.io import encoding
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 COMMANDS = {

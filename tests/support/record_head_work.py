@@ -12,7 +12,7 @@ import torch
 
 from mindsd_kit import patch
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.measure.quality import capture, video
+from mindsd_kit.evaluate.quality import capture, video
 
 LIMIT, STEPS_BETWEEN_DEALS = 0.1, 1  # as in the demo's 16 steps
 

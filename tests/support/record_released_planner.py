@@ -1,4 +1,4 @@
-"""Records the launches of the planner that was timed on an H200, for tests/measure/test_cost.py.
+"""Records the launches of the planner that was timed on an H200, for tests/evaluate/test_cost.py.
 
 Usage: `python tests/support/record_released_planner.py CHECKOUT`, with a checkout of commit b27c8dd.
 """
@@ -12,20 +12,20 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
-RECORD = ROOT / "tests/measure/data/released_planner.json.gz"
+RECORD = ROOT / "tests/evaluate/data/released_planner.json.gz"
 GRIDS = {(13, 30, 45): 24, (21, 30, 52): 12, (21, 45, 80): 40, (33, 45, 80): 24}  # with their heads
 
 
 def record(checkout):
     sys.path.insert(0, checkout)
-    import mindsd_kit.measure
+    import mindsd_kit.evaluate
 
-    mindsd_kit.measure.__path__.append(str(ROOT / "mindsd_kit/measure"))  # That commit has no counter.
+    mindsd_kit.evaluate.__path__.append(str(ROOT / "mindsd_kit/measure"))  # That commit has no counter.
     from mindsd_kit.layers.masks.adaptive import groups_of
     from mindsd_kit.layers.masks.methods import plan_blocks
 
+    from mindsd_kit.evaluate.cost.counting import Counting
     from mindsd_kit.layout import Span, TokenLayout
-    from mindsd_kit.measure.cost.counting import Counting
 
     traces = {}
     for grid, heads in GRIDS.items():

@@ -5,10 +5,10 @@ from unittest import mock
 import torch
 
 from mindsd_kit import patch
+from mindsd_kit.evaluate.bench import models
+from mindsd_kit.evaluate.bench.sparse_kernel import grid_of
 from mindsd_kit.kernels import dispatch
-from mindsd_kit.measure.bench import models
-from mindsd_kit.measure.bench.sparse_kernel import grid_of
-from mindsd_kit.runtime.reuse import PlanMemory
+from mindsd_kit.sparse.reuse import PlanMemory
 from tests.support.offline import without_gpu
 
 

@@ -14,10 +14,10 @@ from torch._dynamo.testing import CompileCounter
 
 from mindsd_kit import MindsdError, patch, unpatch
 from mindsd_kit.errors import OutOfMemoryError
+from mindsd_kit.models import family_of, find_modules
+from mindsd_kit.parallel import groups, plans
 from mindsd_kit.patching import quantize
-from mindsd_kit.patching.families import family_of, find_modules
 from mindsd_kit.patching.features import even_load
-from mindsd_kit.patching.parallel import groups, plans
 from tests.patching import test_companions as companions
 from tests.support import examples, families, oracle, pipelines
 

@@ -21,7 +21,7 @@ _FLOAT32_SOFTMAX, _MIXED_SOFTMAX = 0, 4  # values of `inner_precise`; an Ascend 
 # From the cost model; see docs/ascend.md.
 TUNING = Tuning(
     min_tokens=10_240,
-    min_surveyed_tokens=12_288,
+    min_ranked_tokens=12_288,
     min_content_tokens=30_000,
     fine_blocks=(128, BLOCK),
     break_even_work=0.85,

@@ -2,6 +2,6 @@
 
 from mindsd_kit.layers.masks.generating import generate
 from mindsd_kit.layers.masks.indices import from_indices, to_indices
-from mindsd_kit.methods.table import register
+from mindsd_kit.sparse.methods.table import register
 
 __all__ = ["from_indices", "generate", "register", "to_indices"]

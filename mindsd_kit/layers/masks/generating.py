@@ -6,7 +6,7 @@ import torch
 
 from mindsd_kit import arguments
 from mindsd_kit.layers.tensor_layouts import heads_first
-from mindsd_kit.methods.table import plan_blocks
+from mindsd_kit.sparse.methods.table import plan_blocks
 
 
 def generate(

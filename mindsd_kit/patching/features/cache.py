@@ -10,8 +10,8 @@ from mindsd_kit.errors import ConfigError
 from mindsd_kit.patching import block_stack, upstream
 from mindsd_kit.patching.features.feature import Feature
 from mindsd_kit.patching.passes import Pass
-from mindsd_kit.patching.site import Site
-from mindsd_kit.runtime import schedule
+from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.sparse import schedule
 
 Call = Callable[..., Any]
 _TAKEN = "already has a cache"
@@ -21,8 +21,8 @@ class StepCache(Feature):
     method: ClassVar[str]
     after_first: ClassVar[bool] = False
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, patched: PatchedModel) -> None:
+        super().__init__(patched)
         assert self.config.cache is not None
         self.cache = self.config.cache
 
@@ -30,13 +30,13 @@ class StepCache(Feature):
     def wanted(cls, config: Config) -> bool:
         return config.cache is not None and config.cache.method == cls.method
 
-    def check(self, target: object, model: Any, present: Site | None) -> None:
+    def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         if not self.cache.from_preset and (obstacle := self._obstacle(target, model)):
             fix = "disable that, or remove" if obstacle.endswith(_TAKEN) else "remove"
             raise ConfigError(f"cache: {obstacle}; {fix} the `cache` key")
 
     def install(self, model: Any) -> None:
-        if stack := block_stack.find(model, self.site.family, self.after_first):
+        if stack := block_stack.find(model, self.patched.family, self.after_first):
             block_stack.install(stack)
 
     def remove(self, model: Any) -> None:
@@ -94,7 +94,7 @@ class StepCache(Feature):
     def _obstacle(self, pipeline: object, model: Any) -> str | None:
         if upstream.has_cache_dit(pipeline) or upstream.has_cache_dit(model) or _has_diffusers_cache(model):
             return f"{type(model).__name__} {_TAKEN}"
-        if block_stack.find(model, self.site.family, self.after_first) is None:
+        if block_stack.find(model, self.patched.family, self.after_first) is None:
             return f"the step cache does not support {type(model).__name__}, which is no plain stack of blocks"
         return None
 

@@ -9,8 +9,8 @@ from mindsd_kit.patching import upstream
 from mindsd_kit.patching.blocks import blocks_of
 from mindsd_kit.patching.features.feature import Feature
 from mindsd_kit.patching.passes import Generation, Pass
-from mindsd_kit.patching.site import Site
-from mindsd_kit.runtime.report import Report
+from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.sparse.report import Report
 
 _MARK = "_mindsd_compiled"  # the identity of our compiled call, so that a later one of the user's is left alone
 
@@ -22,14 +22,14 @@ class Compilation(Feature):
     def wanted(cls, config: Config) -> bool:
         return config.compile
 
-    def check(self, target: object, model: Any, present: Site | None) -> None:
+    def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         upstream.require("compile")
-        if not blocks_of(model, self.site.family):
+        if not blocks_of(model, self.patched.family):
             raise ConfigError(f"compile: {type(model).__name__} has no blocks around its attention; write false")
 
     def install(self, model: Any) -> None:
         """As `compile_repeated_blocks` does. Blocks that the user has compiled keep their settings."""
-        blocks = [block for block in blocks_of(model, self.site.family) if upstream.compiled_call(block) is None]
+        blocks = [block for block in blocks_of(model, self.patched.family) if upstream.compiled_call(block) is None]
         for block in blocks:
             block.compile(dynamic=True)  # Otherwise the second prompt length or size would compile again.
             vars(block)[_MARK] = id(upstream.compiled_call(block))
@@ -46,4 +46,4 @@ class Compilation(Feature):
 
     def report(self, generation: Generation, report: Report) -> Report:
         done = f"has {self._compiled} compiled blocks" if self._compiled else "was already compiled, and is left so"
-        return dataclasses.replace(report, notes=(*report.notes, f"{self.site.name} {done}"))
+        return dataclasses.replace(report, notes=(*report.notes, f"{self.patched.name} {done}"))

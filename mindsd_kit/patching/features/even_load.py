@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from mindsd_kit.config import Config
+from mindsd_kit.parallel.dealing import busiest, deal
 from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.parallel.dealing import busiest, deal
 from mindsd_kit.patching.passes import Pass
-from mindsd_kit.runtime.engine import SparseCall
-from mindsd_kit.runtime.schedule import Layer
+from mindsd_kit.sparse.engine import SparseCall
+from mindsd_kit.sparse.schedule import Layer
 
 _DEALS_PER_GENERATION = 12  # as often as token orders expire, which a new deal would otherwise cut short
 _WORTH_A_DEAL = 0.02
@@ -35,7 +35,7 @@ class EvenLoad(Feature):
         return config.ulysses > 1 and any(limit is not None for limit in limits)
 
     def begin_pass(self, current: Pass) -> None:
-        exchange, engine = self.site.exchange, current.generation.engine
+        exchange, engine = self.patched.exchange, current.generation.engine
         assert exchange is not None
         table = current.generation.memory.setdefault(self, _Table())
         exchange.deals = table.deals
@@ -48,8 +48,8 @@ class EvenLoad(Feature):
         engine.listener = functools.partial(_measure, table, engine.listener)
 
     def _deal(self, table: _Table, current: Pass) -> None:
-        assert self.site.exchange is not None
-        group, measured, table.kept_blocks = self.site.exchange.group, table.kept_blocks, {}
+        assert self.patched.exchange is not None
+        group, measured, table.kept_blocks = self.patched.exchange.group, table.kept_blocks, {}
         counts = torch.stack([count for count, _ in measured.values()]).cpu().numpy() if measured else ()
         own = {layer: count / blocks for (layer, (_, blocks)), count in zip(measured.items(), counts, strict=True)}
         by_rank = group.gather_objects(own)
@@ -61,7 +61,7 @@ class EvenLoad(Feature):
             if busiest(work, after) < busiest(work, before) - _WORTH_A_DEAL:
                 table.hands[layer], order = after, after.ravel()
                 table.deals[layer] = torch.from_numpy(np.stack([order, order.argsort()]))
-                current.generation.engine.forget(Layer(self.site.name, layer, self.site.layer_count))
+                current.generation.engine.forget(Layer(self.patched.name, layer, self.patched.layer_count))
 
 
 def _measure(table: _Table, listener: Callable[[SparseCall], None] | None, call: SparseCall) -> None:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from mindsd_kit.config import Config
 from mindsd_kit.patching.passes import Generation, Pass
-from mindsd_kit.runtime.report import Report
-from mindsd_kit.runtime.warmup import Shape
+from mindsd_kit.sparse.report import Report
+from mindsd_kit.sparse.warmup import Shape
 
 if TYPE_CHECKING:
-    from mindsd_kit.patching.site import Site
+    from mindsd_kit.patching.patched_model import PatchedModel
 
 
 class Feature:
@@ -19,14 +19,14 @@ class Feature:
     deep-copied, and is freed as soon as it is dropped. What it needs there, it leaves in `vars(module)`.
     """
 
-    def __init__(self, site: "Site") -> None:
-        self.site, self.config = site, site.config
+    def __init__(self, patched: "PatchedModel") -> None:
+        self.patched, self.config = patched, patched.config
 
     @classmethod
     def wanted(cls, config: Config) -> bool:
         return True
 
-    def check(self, target: object, model: Any, present: "Site | None") -> None:
+    def check(self, target: object, model: Any, present: "PatchedModel | None") -> None:
         """Raise unless it can be installed. Nothing has changed yet, and the `present` patch is about to go."""
 
     def install(self, model: Any) -> None:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit.cache.placement import distance, magnitude
 from mindsd_kit.patching.block_stack import Cut
 from mindsd_kit.patching.features.cache import Call, StepCache, branch_of
 from mindsd_kit.patching.passes import Pass
-from mindsd_kit.runtime.cache.placement import distance, magnitude
 
 
 class _Kept(NamedTuple):
@@ -56,5 +56,5 @@ class FirstBlockCache(StepCache):
     def _is_close(self, cut: Cut, kept: _Kept) -> bool:
         assert cut.first_residual is not None
         sums = torch.stack([distance(cut.first_residual, kept.first), magnitude(kept.first)])
-        change, size = self.site.agree(sums).tolist()
+        change, size = self.patched.agree(sums).tolist()
         return change <= self.cache.threshold * size

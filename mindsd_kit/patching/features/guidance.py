@@ -14,12 +14,12 @@ import torch
 
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
+from mindsd_kit.parallel import agreement, groups
 from mindsd_kit.patching import ulysses
 from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.parallel import agreement, groups
 from mindsd_kit.patching.passes import Generation, Pass
-from mindsd_kit.patching.site import Site
-from mindsd_kit.runtime.report import Report, combine_ranks
+from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.sparse.report import Report, combine_ranks
 
 _KEY = "guidance_parallel"
 _Branches = tuple[str, str] | None  # their names, if this step has two
@@ -73,7 +73,7 @@ class GuidanceParallel(Feature):
     def wanted(cls, config: Config) -> bool:
         return config.guidance_parallel
 
-    def check(self, target: object, model: Any, present: Site | None) -> None:
+    def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         if isinstance(target, torch.nn.Module):
             raise ConfigError("guidance_parallel: a bare model has no guidance; patch its pipeline, or write false")
         check_pipeline(_loop_name(target))
@@ -83,13 +83,13 @@ class GuidanceParallel(Feature):
     def install(self, model: Any) -> None:
         pair = groups.peers(self.config.ulysses, guidance_parallel=True).pair
         assert pair is not None
-        self._pair = self.site.pair = pair
+        self._pair = self.patched.pair = pair
 
     def begin_pass(self, current: Pass) -> None:
         generation, branches_of = current.generation, PIPELINES.get(_loop_name(current.pipeline))
         if not current.traced and self not in generation.records:
             agreement.check_companions(_KEY, current.pipeline, current.model)
-            sequence = [self.site.exchange.group] if self.site.exchange else []
+            sequence = [self.patched.exchange.group] if self.patched.exchange else []
             agreement.check_inputs(_KEY, [*sequence, self._pair], current.inputs)
             generation.records[self] = None
         if current.traced or not generation.is_a_call or branches_of is None or current.step is None:

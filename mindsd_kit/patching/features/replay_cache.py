@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from mindsd_kit.arguments import is_autocasting
+from mindsd_kit.cache import placement
+from mindsd_kit.cache.forecast import Forecast
+from mindsd_kit.cache.nested import map_nested, tensors_in
+from mindsd_kit.cache.replay import EDITED, Replay, with_latents
+from mindsd_kit.cache.tape import Redo, untaped
 from mindsd_kit.patching.block_stack import Cut
 from mindsd_kit.patching.features.cache import Call, StepCache, branch_of
 from mindsd_kit.patching.features.guidance import turn_of
 from mindsd_kit.patching.passes import Generation, Pass
-from mindsd_kit.runtime.cache import placement
-from mindsd_kit.runtime.cache.forecast import Forecast
-from mindsd_kit.runtime.cache.nested import map_nested, tensors_in
-from mindsd_kit.runtime.cache.replay import EDITED, Replay, with_latents
-from mindsd_kit.runtime.cache.tape import Redo, untaped
-from mindsd_kit.runtime.report import Report
+from mindsd_kit.sparse.report import Report
 
 _NO_REPLAY = "cached steps were predicted without replay: {}"
 
@@ -38,9 +38,9 @@ class ReplayCache(StepCache):
         if forecast.switches_to(self):
             replay.drop_gap()  # The other expert's last steps have no residual after them, and it may be offloaded.
         args, kwargs = untaped((args, kwargs))  # from a second scheduler, such as one for audio
-        turn, pair = turn_of(current), self.site.pair
+        turn, pair = turn_of(current), self.patched.pair
         branch, latents = (branch_of(current), turn), self._latents(args, kwargs)
-        is_computed = forecast.is_due(step.number, branch, latents, self.site.agree_across_branches)
+        is_computed = forecast.is_due(step.number, branch, latents, self.patched.agree_across_branches)
         cut = Cut(current.model)
         if not is_computed and forecast.knows(branch):
             output = cut.skip(*forecast.at(branch, position)).run(call, args, kwargs)
@@ -83,7 +83,7 @@ class ReplayCache(StepCache):
 
     def _latents(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
         """The model's first tensor argument."""
-        return tensors_in([args, [kwargs.get(name) for name in self.site.forward_parameters], kwargs])[0]
+        return tensors_in([args, [kwargs.get(name) for name in self.patched.forward_parameters], kwargs])[0]
 
     @staticmethod
     def _redo(

@@ -5,14 +5,14 @@ from typing import Any
 
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
+from mindsd_kit.models import find_modules
+from mindsd_kit.parallel import agreement, groups, splitting
+from mindsd_kit.parallel.exchange import Exchange
+from mindsd_kit.parallel.plans import plan_of
 from mindsd_kit.patching import ulysses, versions
-from mindsd_kit.patching.families import find_modules
 from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.parallel import agreement, groups, splitting
-from mindsd_kit.patching.parallel.exchange import Exchange
-from mindsd_kit.patching.parallel.plans import plan_of
 from mindsd_kit.patching.passes import Pass
-from mindsd_kit.patching.site import Site
+from mindsd_kit.patching.patched_model import PatchedModel
 
 _WHOLE = "every rank ran whole passes, because {}"
 
@@ -22,8 +22,8 @@ class Ulysses(Feature):
     def wanted(cls, config: Config) -> bool:
         return config.ulysses > 1
 
-    def check(self, target: object, model: Any, present: Site | None) -> None:
-        family, cache = self.site.family, self.config.cache
+    def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
+        family, cache = self.patched.family, self.config.cache
         if (plan := plan_of(model, family)) is None:
             raise ulysses.unsplittable(type(model).__name__)
         self._plan = plan
@@ -38,7 +38,7 @@ class Ulysses(Feature):
     def install(self, model: Any) -> None:
         group = groups.peers(self.config.ulysses, self.config.guidance_parallel).sequence
         assert group is not None
-        self._exchange = self.site.exchange = Exchange(group, text_is_first=self.site.family.text != "last")
+        self._exchange = self.patched.exchange = Exchange(group, text_is_first=self.patched.family.text != "last")
         try:
             splitting.install(model, self._plan, self._exchange)
         except (AttributeError, IndexError) as error:
@@ -46,7 +46,7 @@ class Ulysses(Feature):
 
     def remove(self, model: Any) -> None:
         splitting.remove(model)
-        self.site.exchange = None
+        self.patched.exchange = None
 
     def begin_pass(self, current: Pass) -> None:
         if current.traced:
@@ -60,7 +60,7 @@ class Ulysses(Feature):
             current.generation.records[self] = None
 
     def around(self, current: Pass, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        exchange, names = self._exchange, self.site.forward_parameters
+        exchange, names = self._exchange, self.patched.forward_parameters
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if obstacle := next((name for name in self._plan.unless if given.get(name)), None):
             current.generation.cannot(_WHOLE.format(f"{obstacle} cannot be split"))

@@ -8,13 +8,13 @@ import torch
 
 from mindsd_kit.layers.rel_pos import rel_pos_attention
 from mindsd_kit.layers.rolling import roll
+from mindsd_kit.models import Family
 from mindsd_kit.patching import subclass, upstream
-from mindsd_kit.patching.families import Family
 from mindsd_kit.patching.features.feature import Feature
 from mindsd_kit.patching.passes import Generation
 from mindsd_kit.patching.patch_state import Patch
-from mindsd_kit.patching.site import Site
-from mindsd_kit.runtime.report import Report
+from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.sparse.report import Report
 
 _ROLLING_LAYERS = {"SwinLayer", "Swin2SRLayer", "Swinv2Layer"}
 _SAM_ATTRIBUTES = ("get_decomposed_rel_pos", "qkv", "proj", "rel_pos_h", "rel_pos_w", "num_attention_heads")
@@ -31,11 +31,11 @@ def swappable(model: torch.nn.Module) -> dict[torch.nn.Module, subclass.Methods]
     return found
 
 
-def site_for(encoder: torch.nn.Module, patch: Patch) -> Site:
+def patched_model_for(encoder: torch.nn.Module, patch: Patch) -> PatchedModel:
     """An encoder has no layers to make sparse and no steps, so this is its only feature."""
-    site = Site("encoder", encoder, Family([], lambda config, inputs: None), patch)
-    site.features = [VisionSwaps(site)]
-    return site
+    patched = PatchedModel("encoder", encoder, Family([], lambda config, inputs: None), patch)
+    patched.features = [VisionSwaps(patched)]
+    return patched
 
 
 class VisionSwaps(Feature):

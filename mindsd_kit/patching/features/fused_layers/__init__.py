@@ -10,9 +10,9 @@ from mindsd_kit.patching.features.feature import Feature
 from mindsd_kit.patching.features.fused_layers import norms, rotary
 from mindsd_kit.patching.features.fused_layers.swap import MARK
 from mindsd_kit.patching.passes import Generation
-from mindsd_kit.runtime.engine import Engine
-from mindsd_kit.runtime.report import Report
-from mindsd_kit.runtime.warmup import Shape, autocast_dtype
+from mindsd_kit.sparse.engine import Engine
+from mindsd_kit.sparse.report import Report
+from mindsd_kit.sparse.warmup import Shape, autocast_dtype
 
 _SWAPS = (norms.RMS, norms.MODULATED, rotary.ROTARY)
 
@@ -27,7 +27,7 @@ class FusedLayers(Feature):
     def install(self, model: Any) -> None:
         for swap in _SWAPS:
             for module in swap.find(model):
-                vars(module)[MARK] = self.site
+                vars(module)[MARK] = self.patched
                 subclass.apply(module, swap.methods)
 
     def remove(self, model: Any) -> None:
@@ -45,7 +45,7 @@ class FusedLayers(Feature):
                     swap.rehearse(module, like, shape.head_size, engine.note_fallback)
 
     def report(self, generation: Generation, report: Report) -> Report:
-        used = [(swap.name, len(generation.records.get((self.site, swap.name), ()))) for swap in _SWAPS]
+        used = [(swap.name, len(generation.records.get((self.patched, swap.name), ()))) for swap in _SWAPS]
         if not (swapped := ", ".join(f"{name} in {count} modules" for name, count in used if count)):
             return report
-        return dataclasses.replace(report, notes=(*report.notes, f"fused operators in {self.site.name}: {swapped}"))
+        return dataclasses.replace(report, notes=(*report.notes, f"fused operators in {self.patched.name}: {swapped}"))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.kernels.norm import LAYER_NORM, RMS_NORM
+from mindsd_kit.kernels.tokenwise.norm import LAYER_NORM, RMS_NORM
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.features.fused_layers.swap import Swap, counted, is_active, stock_name
 

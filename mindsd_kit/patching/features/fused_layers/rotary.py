@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from mindsd_kit.kernels.rope import ROPE
+from mindsd_kit.kernels.tokenwise.rope import ROPE
 from mindsd_kit.patching.features.fused_layers.swap import Swap, counted, is_active, stock_name
 
 Tables = tuple[torch.Tensor, torch.Tensor]  # cos and sin, [S, D]

@@ -9,7 +9,7 @@ import torch
 from mindsd_kit.kernels.dispatch import Operator
 from mindsd_kit.patching.subclass import Methods
 
-MARK = "_mindsd_fused"  # on a swapped module: its site
+MARK = "_mindsd_fused"  # on a swapped module: its patched
 
 
 class Swap(NamedTuple):
@@ -29,12 +29,12 @@ def is_active(module: torch.nn.Module, x: torch.Tensor) -> bool:
     """The compiler fuses the plain code by itself."""
     if torch.compiler.is_compiling() or x.device.type != "npu" or x.numel() == 0:
         return False
-    return (site := vars(module).get(MARK)) is not None and site.current is not None
+    return (patched := vars(module).get(MARK)) is not None and patched.current is not None
 
 
 def counted(module: torch.nn.Module, name: str, operator: Operator[torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The operator, with its use by an active module and any fallback noted for the report."""
-    site: Any = vars(module)[MARK]
-    generation = site.current.generation
-    generation.records.setdefault((site, name), set()).add(id(module))
+    patched: Any = vars(module)[MARK]
+    generation = patched.current.generation
+    generation.records.setdefault((patched, name), set()).add(id(module))
     return functools.partial(operator, on_fallback=generation.engine.note_fallback)

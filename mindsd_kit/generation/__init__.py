@@ -1,0 +1,1 @@
+"""Makes results with a loaded pipeline. Notes and warnings go to the package's logger."""

@@ -1,0 +1,1 @@
+"""Many results into one folder, which a later run can resume."""

@@ -1,0 +1,193 @@
+"""The `--output` folder of a batch, which a crash at any moment leaves fit to resume.
+
+A row's file is staged whole, then recorded, then given its name. So a named file always has its record, and a record
+without its file is completed from the staged one.
+"""
+
+import contextlib
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mindsd_kit.errors import ArgumentError
+from mindsd_kit.generation.batch import results
+from mindsd_kit.generation.batch.results import DONE, FAILED, Record
+from mindsd_kit.generation.io import encoding, output_files
+from mindsd_kit.generation.job import Job
+
+_STAGED = ".part"
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    job: Job
+    fingerprint: str
+    stem: str = ""  # of its file; a plan chooses it
+
+    def record(self, status: str, **details: object) -> Record:
+        job = {key: value for key, value in self.job.settings().items() if value is not None}
+        job |= {key: str(path) for key, path in job.items() if isinstance(path, Path)}
+        job |= {"lora": list(map(str, self.job.lora))} if self.job.lora is not None else {}
+        place = {"row": self.number, "line": self.job.line}
+        return {**place, "status": status, **job, **details, "fingerprint": self.fingerprint}
+
+
+@dataclass(frozen=True)
+class Plan:
+    pending: list[Row]
+    finished: list[Record]
+    superseded: list[Record]  # finished once, but no row asks for them now
+    changed: list[Row]  # the pending rows that stand where another was finished
+
+
+class BatchFolder:
+    def __init__(self, path: Path, resume: bool, overwrite: bool, quality: int | None = None) -> None:
+        self.path, self._resume, self._overwrite, self.quality = path, resume, overwrite, quality
+        self.results_file, self._superseded_file = path / "results.jsonl", path / "superseded.jsonl"
+        self._staging = path / ".mindsd"
+        self._locks = self._staging / "run.lock", self._staging / "results.lock"
+
+    def check(self) -> None:
+        """Raise unless a batch could be written here. Changes nothing."""
+        with self._explained():
+            if not self.path.is_dir() and (os.path.lexists(self.path) or self.path.suffix.lower() in encoding.SUFFIXES):
+                raise ArgumentError(f"--output {self.path}: --prompts makes many files; name a folder, such as out/")
+            for file in (self.results_file, self._superseded_file):
+                if self._resume:
+                    results.read(file)
+                elif os.path.lexists(file) and not self._overwrite:
+                    raise ArgumentError(f"{file} exists; add --resume to go on, or --overwrite to start again")
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock of a process that is killed."""
+        lock = FileLock(self._locks[0])
+        with self._explained():
+            self._staging.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise ArgumentError(f"--output {self.path} is in use by another run; wait, or choose another") from None
+        try:
+            self.check()  # Another run may have come and gone since the first check.
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # While it is held: afterwards, the file may be another run's lock.
+                for file in reversed(self._locks):
+                    file.unlink(missing_ok=True)
+            lock.release()
+            with contextlib.suppress(OSError):  # What is still staged is for the next run.
+                self._staging.rmdir()
+
+    def plan(self, rows: Sequence[Row]) -> Plan:
+        """Rows are matched by content, so those that only moved stay finished."""
+        with self._explained():
+            current = results.read(self.results_file) if self._resume else []
+            older = results.read(self._superseded_file) if self._resume else []
+            by_name = {record["output"]: record for record in (*older, *current) if record["status"] == DONE}
+            self._settle_staged(by_name)
+            made = defaultdict(list)
+            for record in sorted(filter(self._is_intact, by_name.values()), key=lambda record: -record["row"]):
+                made[record["fingerprint"]].append(record)
+        kept = {Path(record["output"]).stem.casefold() for records in made.values() for record in records}
+        pending, finished = [], []
+        for row in rows:
+            if made[row.fingerprint]:
+                finished.append({**made[row.fingerprint].pop(), "row": row.number, "line": row.job.line})
+            else:
+                pending.append(replace(row, stem=self._free_stem(row, kept)))
+                kept.add(pending[-1].stem.casefold())
+        superseded = sorted(itertools.chain(*made.values()), key=lambda record: record["output"])
+        vacated = {record["row"] for record in superseded}
+        # A row that has failed may have taken the process with it, so it does not go first.
+        failed = {record["fingerprint"] for record in current if record["status"] == FAILED}
+        pending.sort(key=lambda row: row.fingerprint in failed)
+        return Plan(pending, finished, superseded, [row for row in pending if row.number in vacated])
+
+    def begin(self, plan: Plan) -> None:
+        with self._explained():
+            # At every moment, each record is in at least one of the two files.
+            if plan.superseded:
+                self._replace(self._superseded_file, [*plan.superseded, *plan.finished])
+            self._replace(self.results_file, plan.finished)
+            if plan.superseded:
+                self._replace(self._superseded_file, plan.superseded)
+            else:
+                self._superseded_file.unlink(missing_ok=True)
+
+    def add_result(self, row: Row, clip: encoding.Clip, details: Record) -> Record:
+        """A file that cannot be written fails its row. A record that cannot be written raises."""
+        target = self.path / (row.stem + (row.job.suffix or clip.default_suffix()))
+        staged = self._staging / (target.name + _STAGED)
+        try:
+            encoding.encode(clip, staged, target.suffix.lower(), self.quality)
+            output_files.sync(staged)
+            record = row.record(DONE, **details, output=target.name, bytes=staged.stat().st_size)
+            self._append(record)
+            output_files.publish(staged, target, self._overwrite)
+        except (OSError, ArgumentError) as error:
+            with contextlib.suppress(OSError):
+                staged.unlink()
+            if not isinstance(error, OSError):
+                raise
+            return self.add_failure(row, f"{target} could not be written: {error.strerror or error}")
+        return record
+
+    def add_failure(self, row: Row, error: str, out_of_memory: bool = False) -> Record:
+        record = row.record(FAILED, error=error, out_of_memory=out_of_memory)
+        self._append(record)
+        return record
+
+    def finish(self) -> list[Record]:
+        """Put the records in the rows' order, and return them."""
+        with self._explained():
+            written = results.read(self.results_file)
+            records = [record for _, record in sorted({record["row"]: record for record in written}.items())]
+            if records != written:
+                self._replace(self.results_file, records)
+        return records
+
+    def _free_stem(self, row: Row, kept: set[str]) -> str:
+        def is_free(stem: str) -> bool:
+            exists = any(
+                os.path.lexists(self.path / (stem + end)) for end in (*encoding.SUFFIXES, row.job.suffix or ".mp4")
+            )
+            return stem.casefold() not in kept and (self._overwrite or not exists)
+
+        first = (row.job.name or "").removesuffix(row.job.suffix) or f"{row.number:04}-{row.fingerprint[:8]}"
+        return next(filter(is_free, itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))))
+
+    def _settle_staged(self, recorded: dict[str, Record]) -> None:
+        for staged in list(self._staging.glob(f"*{_STAGED}")):
+            record, target = recorded.get(staged.stem), self.path / staged.stem
+            is_whole = record is not None and record["bytes"] == staged.stat().st_size
+            if is_whole and (self._overwrite or not os.path.lexists(target)):
+                staged.replace(target)
+            staged.unlink(missing_ok=True)
+
+    def _is_intact(self, record: Record) -> bool:
+        file = self.path / record["output"]
+        return file.is_file() and file.stat().st_size == record["bytes"]
+
+    def _append(self, record: Record) -> None:
+        with self._explained(), FileLock(self._locks[1]):
+            results.append(self.results_file, record)
+
+    def _replace(self, file: Path, records: list[Record]) -> None:
+        results.replace(file, records, self._staging / (file.name + _STAGED))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ArgumentError(
+                f"--output {self.path} cannot be written: {error.strerror or error}; "
+                "make room or choose another place. --resume keeps the rows that are finished"
+            ) from None

@@ -1,0 +1,1 @@
+"""Reads prompts files and media, and writes results."""

@@ -1,1 +1,0 @@
-"""What the commands do, callable from Python. Notes and warnings go to the logger `mindsd_kit.jobs`."""

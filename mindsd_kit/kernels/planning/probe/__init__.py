@@ -1,0 +1,31 @@
+"""`PROBE(q, k, v, entry, plan, levels, scale)`: what a few query rows would get under each of several nested masks.
+
+It returns float32 `[B, N, rows, levels, D]`. `entry` is uint8 `[B, N, rows, key blocks]`: the level from which each
+row keeps each block. Of the plan, only what it says about keys counts: their order, lengths, blocks and summaries.
+"""
+
+from typing import Any
+
+import torch
+
+from mindsd_kit.kernels import records
+from mindsd_kit.kernels.dispatch import Operator
+from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.planning.probe import cpu, reference
+from mindsd_kit.plan import BlockPlan
+
+
+def _example(draw: Sampler, size: int, value_size: int) -> tuple[Any, ...]:
+    q, k, v = draw.normal(2, 2, 9, size), draw.normal(2, 1, 150, size), draw.normal(2, 1, 150, value_size)
+    entry, lengths = draw.flags(2, 2, 9, 3), torch.tensor([150, 70], device="cpu")
+    gain = draw.normal(2, 1, 5).float().abs()
+    plan = BlockPlan(entry, (1, 64), None, draw.order(2, 1, 150).int(), lengths, 32, summary_gain=gain)
+    return q, k, v, entry.to(torch.uint8), plan, 2, 1.5 * size**-0.5
+
+
+CASE = records.like_reference(reference.probe, _example, 2e-2)
+PROBE: Operator[torch.Tensor] = Operator(
+    records.reference_kernel(reference.probe),
+    [records.native_kernel(cpu.probe), records.triton_kernel("probe", CASE)],
+    variant=lambda q, k, v, *_: (q.shape[3], v.shape[3]),
+)

@@ -1,0 +1,1 @@
+"""Finds, checks and loads the pipeline that a request names."""

@@ -1,7 +1,0 @@
-"""What the patch knows about each kind of model."""
-
-from mindsd_kit.patching.families.family import Family, find_modules
-from mindsd_kit.patching.families.table import FAMILIES, family_of, register_family
-from mindsd_kit.patching.families.unknown import unsupported
-
-__all__ = ["FAMILIES", "Family", "family_of", "find_modules", "register_family", "unsupported"]

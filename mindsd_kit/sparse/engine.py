@@ -1,0 +1,235 @@
+"""The dense-or-sparse choice, shared by `SparseAttention` and the patcher."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from mindsd_kit.cache.placement import MIN_STEPS
+from mindsd_kit.config import Config
+from mindsd_kit.errors import FallbackError
+from mindsd_kit.kernels.attention.kernels import choose_attention, tuning_for, working_precision
+from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
+from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback
+from mindsd_kit.layout import TokenLayout
+from mindsd_kit.plan import BlockPlan
+from mindsd_kit.sparse import schedule
+from mindsd_kit.sparse.methods.table import METHODS
+from mindsd_kit.sparse.report import Report, Tally, combine_ranks
+from mindsd_kit.sparse.reuse import PlanMemory
+from mindsd_kit.sparse.schedule import Layer, Settings, Step
+from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
+
+logger = logging.getLogger("mindsd_kit")
+
+TOO_MUCH_WORK = "its heads need so much work that dense attention is faster"
+
+
+class SparseCall(NamedTuple):
+    """What a listener is shown after each sparse call. Tensors are BNSD."""
+
+    layer: Layer
+    step: Step | None
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    layout: TokenLayout
+    scale: float
+    plan: BlockPlan
+    out: torch.Tensor
+
+
+class Engine:
+    """Holds the step and the counts of a generation. A patch makes one for each, so no two threads share one.
+
+    Where a method returns None, the call has been counted as dense, and the caller runs its own kernel.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.step: Step | None = None
+        self.window = 0
+        self.listener: Callable[[SparseCall], None] | None = None
+        self.activity: Counter[Hashable] = Counter()  # calls by kind, never reset, so that passes can be told apart
+        self._tally, self._memory = Tally(), PlanMemory()
+
+    def begin_pass(self, step: Step | None, window: int) -> None:
+        """Called once before each forward pass. It is the one place where the engine may read from the device."""
+        if window != self.window:
+            self._memory = PlanMemory()
+        self.step, self.window = step, window
+        self._memory.begin_pass(step)
+        if step is not None:
+            self._tally.steps.setdefault((window, step.number), False)
+
+    def mark_cached(self, cached: bool = True) -> None:
+        """Whether the blocks were skipped in this step."""
+        if self.step is not None:
+            self._tally.steps[self.window, self.step.number] = cached
+
+    def end_generation(self) -> None:
+        """Frees what was kept between steps. The report stays."""
+        self._warn_if_nothing_was_sparse()
+        self._memory = PlanMemory()
+
+    def forget(self, layer: Layer) -> None:
+        """Drops what was kept for a layer, whose heads are others from now on."""
+        self._memory.forget(layer)
+
+    def pool_report(self, gather: Callable[[Report], list[Report]]) -> None:
+        """Exchange reports with the other ranks. Done as they run, so that any one rank can ask later."""
+        self._tally.ranks = gather(self._tally.report(self.config))
+
+    def set_step(self, i: int, total: int) -> None:
+        """Take the step from the user, who may begin another generation with it."""
+        step = schedule.read_step(i, total)
+        if schedule.starts_over(self.step, step):
+            self.end_generation()
+            self._tally = Tally()
+        self.begin_pass(step, 0)
+
+    def report(self) -> Report:
+        if self._in_last_step():  # Without a layer count, this is the first sign that the generation is over.
+            self._warn_if_nothing_was_sparse()
+        return combine_ranks(self._tally.ranks) if self._tally.ranks else self._tally.report(self.config)
+
+    def settings(self, layer: Layer, tokens: float, device: torch.device | None) -> Settings | None:
+        """What the config asks for, which is known before Q, K and V are. `tokens` may be an upper bound."""
+        if self.step is None and schedule.uses_steps(self.config):
+            self.note(schedule.UNKNOWN_STEP)
+        rules = dict(schedule.matching_rules(self.config, layer, self.step))
+        self._tally.rules_used.update(rules)
+        settings = schedule.apply_rules(self.config, list(rules.values()))
+        if settings.method == "dense":
+            self._count_dense(layer, "method: dense")
+        elif tokens < self._min_tokens(tuning_for(self.config.backend, device, None, tokens), settings):
+            self._count_dense(layer, "min_tokens")
+        elif key := schedule.dense_key(self.config, layer, self.step):
+            self._count_dense(layer, key)
+        else:
+            return settings
+        return None
+
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layout: TokenLayout,
+        layer: Layer,
+        settings: Settings,
+        scale: float,
+    ) -> torch.Tensor | None:
+        """Sparse attention on BNSD tensors, unless no back end would gain from it."""
+        precision = self._precision(q, k, v)
+        kernel, fallback = choose_attention(self.config.backend, q, k, v, precision)
+        if fallback and q.device.type != "cpu":  # Plain torch would lose to an accelerator's fused dense kernel.
+            self._give_up(layer, fallback)
+            return None
+        if fallback:
+            self.note_fallback(fallback)
+        tuning = tuning_for(kernel.backend, q.device, q.dtype, layout.length, precision)
+        if layout.length < self._min_tokens(tuning, settings):
+            self._count_dense(layer, "min_tokens")
+            return None
+        means = Means(Route(self.config.backend, self.note_fallback), kernel.backend, tuning, precision)
+        try:
+            outcome = attend_sparsely(q, k, v, layout, scale, layer, settings, means, self._memory)
+        except KernelFault as fault:
+            if self.config.backend != "auto":
+                raise
+            self._give_up(layer, fault.fallback)
+            return None
+        if outcome is None:
+            self._count_dense(layer, TOO_MUCH_WORK)
+            return None
+        out, plan, work, is_fresh = outcome
+        self._tally.add_sparse(kernel.backend, work, layer, plan.error)
+        self._tally.precisions[precision] += 1
+        self.activity["sparse", settings.method, settings.sparsity, settings.max_error, is_fresh] += 1
+        if self.listener is not None:
+            self.listener(SparseCall(layer, self.step, q, k, v, layout, scale, plan, out))
+        return out
+
+    def attend_dense(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_mask: torch.Tensor | None, scale: float
+    ) -> torch.Tensor | None:
+        """Self-attention that has been counted as dense, where we do better than the caller's own kernel."""
+        precision, options = self._precision(q, k, v), self.dense_options()
+        if precision == "8bit" or self.config.backend == "triton":
+            options["backend"] = self.config.backend
+        if q.device.type != "npu" and not takes_over(q, k, v, key_mask is not None, precision, options["backend"]):
+            return None
+        self._tally.precisions[precision] += 1
+        return padded_dense_attention(q, k, v, scale, key_mask, precision=precision, **options)
+
+    def fall_back(self, layer: Layer, reason: str) -> None:
+        """Count a dense call that the config did not ask for."""
+        self._refuse_if_strict(f"layer {layer.number} of {layer.model}: {reason}")
+        self._count_dense(layer, reason)
+
+    def note_fallback(self, reason: str) -> None:
+        """Record that a kernel could not be used."""
+        self._refuse_if_strict(reason)
+        announce_fallback(reason)
+        self._tally.notes[reason] = None
+
+    def note(self, text: str) -> None:
+        self._tally.notes[text] = None
+
+    def cannot(self, text: str) -> None:
+        """Something that the config asks for is not being done."""
+        self._refuse_if_strict(text)
+        self.note(text)
+
+    def dense_options(self) -> dict[str, Any]:
+        """How `dense_attention` is to run this engine's dense calls."""
+        return {
+            "backend": "reference" if self.config.backend == "reference" else "auto",
+            "on_fallback": self.note_fallback,
+        }
+
+    def _precision(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
+        return working_precision(self.config.precision, self.config.backend, q, k, v)
+
+    def _give_up(self, layer: Layer, reason: str) -> None:
+        self.note_fallback(reason)
+        self._count_dense(layer, reason)
+
+    def _in_last_step(self) -> bool:
+        return self.step is None or self.step.number + 1 == self.step.total
+
+    def _min_tokens(self, tuning: Tuning, settings: Settings) -> int:
+        if self.config.min_tokens != "auto":
+            return self.config.min_tokens
+        if settings.max_error is None:
+            return tuning.min_ranked_tokens if METHODS[settings.method].uses_block_stats else tuning.min_tokens
+        steps = settings.options.get("reuse_steps")  # A registered method may mean anything by it.
+        is_kept = self._memory.period(steps if isinstance(steps, int) else None) > 1
+        return max(tuning.min_ranked_tokens, tuning.min_limited_tokens if is_kept else tuning.min_remeasured_tokens)
+
+    def _refuse_if_strict(self, reason: str) -> None:
+        if self.config.strict:
+            raise FallbackError(f"a call would fall back ({reason}). Set `strict: false` to allow it")
+
+    def _count_dense(self, layer: Layer, reason: str) -> None:
+        self._tally.dense_calls[reason] += 1
+        self.activity["dense"] += 1
+        if layer.number + 1 == layer.total and self._in_last_step():
+            self._warn_if_nothing_was_sparse()
+
+    def _warn_if_nothing_was_sparse(self) -> None:
+        tally, config = self._tally, self.config
+        if not tally.dense_calls or tally.backends or tally.warned or any(tally.steps.values()):
+            return
+        if config.method == "dense" and (config.cache or config.compile or config.precision != "full"):
+            return  # The patch is there for something else.
+        tally.warned = True
+        reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in tally.dense_calls.items())
+        can_cache = config.cache is None and (self.step is None or self.step.total >= MIN_STEPS)
+        if "min_tokens" in tally.dense_calls and can_cache:
+            reasons += '; for a sequence this short, patch(pipe, "turbo") gains from its step cache instead'
+        logger.warning("mindsd-kit ran no sparse attention in this generation, because of: %s", reasons)

@@ -1,0 +1,1 @@
+"""What the methods share: the arrangement of tokens, the blocks' statistics, and the error limit."""
