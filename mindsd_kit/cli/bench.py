@@ -22,8 +22,8 @@ def bench(
     only: Annotated[
         list[str] | None,
         Option(
-            help="sparse, full, half, precision, relpos, roll, fused, overhead, ascend. Slow: adaptive, block, model, "
-            "scale. With --quality: methods, limits, 8bit, generations, reuse, caches; pipeline, photos, video."
+            help="sparse, full, half, precision, relpos, roll, fused, overhead. Slow: adaptive, block, model, scale. "
+            "With --quality: methods, limits, 8bit, generations."
         ),
     ] = None,
     tokens: Annotated[
@@ -35,10 +35,7 @@ def bench(
     quality: Annotated[
         bool, Option("--quality", help="Instead, measure each method's error against its time, on the demo or --model.")
     ] = False,
-    photo: Annotated[
-        list[Path] | None, Option(help="With --quality: a photograph for DINOv2. Can be repeated.")
-    ] = None,
-    output: Annotated[Path | None, Option(help="With --quality: the plot to write. Default: mindsd-N.png.")] = None,
+    output: Annotated[Path | None, Option(help="With --quality: also draw a plot into this file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the plot if it exists.")] = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -47,11 +44,11 @@ def bench(
         from mindsd_kit.cli.bench_quality import bench_quality
 
         _refuse({"tokens": tokens}, "is not for --quality; leave one of them out")
-        bench_quality(shared, photo or [], repeats, output, overwrite, as_json, only or ())
+        bench_quality(shared, only or (), repeats, output, overwrite, as_json)
         return
     defaults = PipelineOptions(device=shared.device, dtype=shared.dtype)
     changed = {name: value != getattr(defaults, name) for name, value in vars(shared).items()}
-    _refuse({**changed, "photo": photo, "output": output, "overwrite": overwrite}, "needs --quality; add that")
+    _refuse({**changed, "output": output, "overwrite": overwrite}, "needs --quality; add that")
     _bench_speed(shared.device, shared.dtype, only, tokens, repeats, as_json)
 
 
@@ -74,8 +71,6 @@ def _bench_speed(
     for name in only or ():
         if name not in SUITES:
             raise ArgumentError(f"--only {brief(name)} is not a suite; {suggest(name, SUITES)}")
-    if set(only or ()) == {"ascend"}:
-        _refuse({"repeats": repeats}, "has no use for the ascend suite, which times nothing; leave it out")
     torch_device = devices.pick_device(device)
     torch_dtype = devices.pick_dtype(dtype, torch_device)
     facts = environment([torch_device])

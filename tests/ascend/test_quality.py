@@ -5,8 +5,9 @@ import statistics
 import pytest
 import torch
 
+from benchmarks.dinov2 import Recorder
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.evaluate.quality.capture import Capture, Recorder
+from mindsd_kit.evaluate.quality.capture import Capture
 from mindsd_kit.layout import Span, TokenLayout
 
 LAYOUT = TokenLayout((Span.of_grid((16, 16, 16)),))

@@ -1,5 +1,6 @@
 import functools
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -123,10 +124,9 @@ def test_a_wrong_result_over_steps_is_not_timed(mindsd, monkeypatch):
         (("--model", "x"), "--model needs --quality"),
         (("--quality", "--only", "roll"), "--only is not for --quality"),
         (("--quality", "--output", "plot.txt"), "end the name with .png"),
-        (("--quality", "--photo", "absent.png"), "--photo absent.png cannot be read"),
         (("--quality", "--fps", 8), "--fps has no use"),
         (("--quality", "--only", "limits", "--repeats", 2), "--repeats is for timing the methods"),
-        (("--only", "ascend", "--repeats", 2), "--repeats has no use"),
+        (("--quality", "--overwrite"), "--overwrite replaces the plot"),
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(mindsd, flags, message):
@@ -137,22 +137,18 @@ def test_a_flag_that_would_do_nothing_is_refused(mindsd, flags, message):
 
 @pytest.mark.full
 def test_quality_gives_tables_and_a_plot(mindsd, monkeypatch, tmp_path):
-    from transformers import Dinov2Config, Dinov2Model
-
     from mindsd_kit.evaluate.quality import capture
 
-    model = Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=3, num_attention_heads=2)).eval()
-    monkeypatch.setattr(capture, "load_vision_model", lambda: model)
-    monkeypatch.setattr(capture, "PHOTO_SIDE", 14 * 20)
     monkeypatch.setattr(capture, "_LAYERS", 1)
     job = ("--prompt", "a red circle", "--frames", 4, "--steps", 2, "--repeats", 1, "--output", tmp_path / "plot.png")
     result = mindsd("bench", "--quality", *job, "--json")
     data = json.loads(result.out)
-    assert [(source["tokens"], source["heads"]) for source in data["attention"]] == [(1024, 2), (401, 6)]
+    assert [(source["tokens"], source["heads"]) for source in data["attention"]] == [(1024, 2)]
     assert {point["method"] for point in data["attention"][0]["points"]} == {v.name for v in curves.VARIANTS}
     assert list(data["generations"]) == ["2 steps", "4 steps"]
     assert Image.open(tmp_path / "plot.png").width > 500
-    assert "at equal time" in mindsd("bench", "--quality", *job, "--overwrite").out
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "at equal time" in mindsd("bench", "--quality", *job[:-2], "--only", "methods").out
 
 
 def test_unknown_suite(mindsd):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import train_demo as train
 from mindsd_kit import MindsdError, patch
-from mindsd_kit.demo import train
 from mindsd_kit.demo.model import build_transformer
 from mindsd_kit.demo.pipeline import WEIGHTS, load_demo_pipeline
 from mindsd_kit.demo.vocabulary import COLOURS, DIRECTIONS, parse_prompt

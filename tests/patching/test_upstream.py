@@ -1,7 +1,6 @@
 """A contract for each private name that the package relies on. When one fails, upstream has changed it."""
 
 import ast
-import importlib
 import runpy
 import subprocess
 import sys
@@ -76,17 +75,6 @@ def test_a_reshaped_temporary_is_no_view_and_is_copied_only_without_torchs_opera
 
 def test_torchs_native_module():
     assert Path(torch_upstream.extension_file()).parent == Path(torch.__file__).parent
-
-
-def test_without_the_dispatchers_names_only_the_cost_model_is_lost(monkeypatch):
-    bench = importlib.import_module("mindsd_kit.evaluate.bench")
-    monkeypatch.setitem(sys.modules, "torch.utils._python_dispatch", None)
-    monkeypatch.delattr(bench, "ascend", raising=False)
-    for name in ("bench.ascend", "cost.ascend", "cost.counting", "cost.upstream"):
-        monkeypatch.delitem(sys.modules, f"mindsd_kit.evaluate.{name}", raising=False)
-    suites = runpy.run_path(str(Path(bench.__file__).with_name("suites.py")))["SUITES"]
-    with pytest.raises(MindsdError, match=r"the cost model cannot watch .*_python_dispatch.*upgrade mindsd-kit"):
-        suites["ascend"](None)
 
 
 def test_the_progress_bars_settings():

@@ -65,7 +65,8 @@ def test_operator_schemas():
 
 
 def test_commands_and_flags():
-    assert not RELEASED["flags"].items() - surface.flags().items()
+    gone = RELEASED["flags"].items() - surface.flags().items()
+    assert gone == {("bench --photo", True)}  # CHANGELOG.md has the step.
 
 
 @pytest.mark.parametrize(

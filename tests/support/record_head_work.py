@@ -10,9 +10,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import dinov2
+from benchmarks import vjepa2 as video
 from mindsd_kit import patch
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.evaluate.quality import capture, video
 
 LIMIT, STEPS_BETWEEN_DEALS = 0.1, 1  # as in the demo's 16 steps
 
@@ -44,6 +45,6 @@ if __name__ == "__main__":
     cpu = torch.device("cpu")
     with torch.no_grad():
         clips = [each for path in sys.argv[1:] for each in video.from_clip(video.read_clip(Path(path)), cpu, print)]
-        photos = capture.from_photos(capture.load_vision_model(), capture.sample_photos(), cpu, torch.float32)
+        photos = dinov2.from_photos(dinov2.load_vision_model(), dinov2.sample_photos(), cpu, torch.float32)
         heads = {"V-JEPA 2": of_captures(clips), "DINOv2": of_captures(photos), "The demo model": of_demo()}
     (Path(__file__).parents[1] / "patching/head_work.json").write_text(json.dumps(heads, separators=(",", ":")) + "\n")

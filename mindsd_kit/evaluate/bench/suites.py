@@ -8,13 +8,6 @@ from mindsd_kit.evaluate.timing import Case, Setup
 
 Suites = dict[str, Callable[[Setup], Iterator[Case]]]
 
-
-def _ascend(setup: Setup) -> Iterator[Case]:
-    from mindsd_kit.evaluate.bench import ascend
-
-    return ascend.modelled(setup)
-
-
 DEFAULT_SUITES: Suites = {
     "sparse": sparse_kernel.speed,
     "full": functools.partial(sparse_kernel.speed, share=1),
@@ -25,11 +18,10 @@ DEFAULT_SUITES: Suites = {
     "fused": operators.fused,
     "overhead": overhead.short_sequences,
 }
-# The others run only when named. All but `ascend` take minutes on a CPU.
+# The others run only when named. They take minutes on a CPU.
 SUITES: Suites = {
     **DEFAULT_SUITES,
     "adaptive": sparse_call.adaptive,
-    "ascend": _ascend,
     "block": sparse_call.wan_block,
     "model": steps.over_steps,
     "scale": sparse_kernel.scaling,

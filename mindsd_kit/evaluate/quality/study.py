@@ -3,11 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from mindsd_kit.evaluate.quality import capture, clips, curves, limits, reuse
+from mindsd_kit.evaluate.quality import capture, clips, curves, limits
 from mindsd_kit.evaluate.quality.limits import EightBits, Held
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.generation.pipeline_call import PipelineCall
 
+ON_ATTENTION = ("methods", "limits", "8bit")
+MEASURES = (*ON_ATTENTION, "generations")
+DEMO_PROMPTS = ("a red circle moving right", "a yellow triangle moving down", "a blue square moving left")
 FEW_STEPS = 4
 
 
@@ -27,7 +30,6 @@ class Attention:
 class Results:
     attention: list[Attention] = field(default_factory=list)
     generations: dict[str, list[clips.Outcome]] = field(default_factory=dict)  # by schedule
-    reuse: list["reuse.Kept"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,17 +54,13 @@ class Study:
         self.results.attention.append(result)
         return result
 
-    def on_pipeline(self, name: str, runner: Runner, calls: Sequence[PipelineCall], is_demo: bool) -> None:
+    def on_pipeline(self, name: str, runner: Runner, calls: Sequence[PipelineCall]) -> None:
         with runner.borrowed():
-            if {"methods", "limits", "8bit", "generations"} & set(self.wanted):
-                self.say(f"Capturing attention from {name}")
-                captures = capture.from_pipeline(runner, calls)
-                points = self.on_attention(name, captures).points
-                if "generations" in self.wanted:
-                    self._generations(runner, calls, points or curves.measure(captures, self.repeats))
-            if "reuse" in self.wanted:
-                self.say("Generating with kept orders")
-                self.results.reuse = reuse.measure(runner, calls, is_demo)
+            self.say(f"Capturing attention from {name}")
+            captures = capture.from_pipeline(runner, calls)
+            points = self.on_attention(name, captures).points
+            if "generations" in self.wanted:
+                self._generations(runner, calls, points or curves.measure(captures, self.repeats))
 
     def _generations(self, runner: Runner, calls: Sequence[PipelineCall], points: list[curves.Point]) -> None:
         self.say("Generating under each config")

@@ -1,6 +1,5 @@
 """The quality benchmark's results as text."""
 
-from mindsd_kit.evaluate.quality import reuse
 from mindsd_kit.evaluate.quality.limits import EightBits, Held
 from mindsd_kit.evaluate.quality.study import Attention, Results
 from mindsd_kit.evaluate.wording import table
@@ -19,8 +18,6 @@ def tables(results: Results, pipeline: str) -> list[str]:
         rows = [(o.config, f"{o.speed_up:.2f}×", f"{o.psnr:.1f} dB", f"{o.lowest_psnr:.1f} dB") for o in outcomes]
         heading = ("config", "speed-up", "PSNR", "lowest")
         texts.append(f"Whole generations of {pipeline}, {schedule}\n{table([heading, *rows])}")
-    if results.reuse:
-        texts.append(f"Kept orders and budgets in {pipeline}, at max_error {reuse.MAX_ERROR}\n{_reuse(results.reuse)}")
     return texts
 
 
@@ -64,17 +61,3 @@ def _eight_bits(result: EightBits) -> str:
         f"{result.max_error:g}\nthey raise the error from {result.error_at_full:.3f} to {result.error:.3f}, "
         f"which is estimated as {result.estimate:.3f}."
     )
-
-
-def _reuse(results: list[reuse.Kept]) -> str:
-    heading = ("reuse_steps", "branch", "error", "estimate", "worst head", "heads within 1.1×", "work")
-    rows = [
-        (
-            *map(str, (kept.reuse_steps, kept.branch)),
-            *(f"{error:.3f}" for error in (kept.error, kept.estimate)),
-            f"{kept.worst / reuse.MAX_ERROR:.2f}×",
-            *(f"{share:.1%}" for share in (kept.within, kept.work)),
-        )
-        for kept in results
-    ]
-    return table([heading, *rows])

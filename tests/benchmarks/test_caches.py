@@ -1,19 +1,16 @@
 """The benchmark of the step caches. Time is counted in blocks that ran, so nothing here depends on the clock."""
 
-import json
-
 import pytest
 import torch
 
-from mindsd_kit.cli.bench_caches import DEMO_SEED, demo_calls
-from mindsd_kit.cli.bench_quality import bench_quality
+from benchmarks import cached_step, caches
+from benchmarks.cache_tables import DEMO_SEED, demo_calls
 from mindsd_kit.demo.pipeline import load_demo_pipeline
-from mindsd_kit.evaluate.quality import cached_step, caches
 from mindsd_kit.evaluate.quality.clips import Outcome
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.generation.pipeline_call import PipelineCall
-from mindsd_kit.loading.options import PipelineOptions
 
+pytestmark = pytest.mark.full
 STEPS, BLOCKS = 24, 4
 
 
@@ -68,11 +65,3 @@ def test_the_demo_is_measured_on_five_prompts_and_seeds_of_its_own():
     assert [call.seed for call in calls] == list(range(DEMO_SEED + 7, DEMO_SEED + 12))
     assert len({call.arguments["prompt"] for call in calls}) == 5
     assert {call.arguments["num_inference_steps"] for call in calls} == {50}
-
-
-@pytest.mark.parametrize("steps", [4, 12])
-def test_the_command(steps, narrow, capsys):
-    options = PipelineOptions(prompt="a red circle", steps=steps, frames=1, height=32, width=32, device="cpu")
-    bench_quality(options, [], None, None, overwrite=False, as_json=True, only=["caches"])
-    data = json.loads(capsys.readouterr().out)["caches"]
-    assert data is None if steps == 4 else data["step_cost"]["share"] > 0

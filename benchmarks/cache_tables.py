@@ -1,12 +1,13 @@
-"""The step caches' part of `mindsd bench --quality`."""
+"""The step caches beside their peers, on the demo model."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from benchmarks import cached_step, caches
 from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.cli.console import say
-from mindsd_kit.evaluate.quality import cached_step, caches
+from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.evaluate.wording import counted, table
 from mindsd_kit.generation.pipeline_call import PipelineCall
@@ -73,3 +74,8 @@ def _cost(cost: cached_step.StepCost) -> str:
         f"A cached step with its replay costs {cost.share:.1%} of a computed one ({cost.cached_seconds:.3f} s and "
         f"{cost.computed_seconds:.2f} s),\nat the size of Wan 2.1 1.3B, with random weights and {cost.tokens:,} tokens"
     )
+
+
+if __name__ == "__main__":
+    tables, _ = study_caches(Runner(load_demo_pipeline()), demo_calls(PipelineCall({}, 0), None, None))
+    print(*tables, sep="\n\n")

@@ -13,8 +13,9 @@ from PIL import ImageOps
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from benchmarks.dinov2 import Recorder, normalised
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.evaluate.quality.capture import Capture, Recorder, middles, normalised
+from mindsd_kit.evaluate.quality.capture import Capture, middles
 from mindsd_kit.generation.io.media import read_video
 from mindsd_kit.generation.io.output_files import replacing
 from mindsd_kit.layout import Span, TokenLayout

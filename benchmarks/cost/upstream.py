@@ -1,23 +1,15 @@
-"""The private names of torch's dispatcher. Without them, only the cost model is lost."""
+"""The private names of torch's dispatcher."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-
-from mindsd_kit.errors import BackendError
+from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 __all__ = ["TorchDispatchMode", "tree_leaves"]
-
-try:
-    from torch._C import DispatchKey, _dispatch_has_kernel_for_dispatch_key
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves
-except ImportError as error:
-    raise BackendError(
-        f"the cost model cannot watch the operators of torch {torch.__version__} ({error}); upgrade mindsd-kit"
-    ) from None
 
 
 def body_of(operator: Any) -> Callable[..., Any] | None:

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from mindsd_kit.config import load_config
+from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.evaluate.quality.capture import Capture
+from mindsd_kit.evaluate.quality.study import DEMO_PROMPTS
 from mindsd_kit.evaluate.runner import Runner
+from mindsd_kit.evaluate.wording import table
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.patching import upstream
 from mindsd_kit.sparse.engine import SparseCall
@@ -73,3 +76,28 @@ def _with_period(runner: Runner, calls: Sequence[PipelineCall], period: int) -> 
         within = statistics.fmean(head[0] <= 1.1 * MAX_ERROR for head in heads)
         results.append(Kept(period, branch, error, estimate, max(heads)[0], within, work))
     return results
+
+
+def as_table(results: list[Kept]) -> str:
+    heading = ("reuse_steps", "branch", "error", "estimate", "worst head", "heads within 1.1×", "work")
+    rows = [
+        (
+            *map(str, (kept.reuse_steps, kept.branch)),
+            *(f"{error:.3f}" for error in (kept.error, kept.estimate)),
+            f"{kept.worst / MAX_ERROR:.2f}×",
+            *(f"{share:.1%}" for share in (kept.within, kept.work)),
+        )
+        for kept in results
+    ]
+    return table([heading, *rows])
+
+
+@torch.no_grad()
+def main() -> None:
+    runner = Runner(load_demo_pipeline())
+    calls = [PipelineCall.read(runner.pipe, {"prompt": prompt}, seed) for seed, prompt in enumerate(DEMO_PROMPTS)]
+    print(as_table(measure(runner, calls, add_blank_branch=True)))
+
+
+if __name__ == "__main__":
+    main()

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.cost.counting import Counting
+from benchmarks.cost.launch import Launch
 from mindsd_kit.config import Config
-from mindsd_kit.evaluate.cost.counting import Counting
-from mindsd_kit.evaluate.cost.launch import Launch
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dense.execute import dense_attention
 from mindsd_kit.layers.attention_module import SparseAttention

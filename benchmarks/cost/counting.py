@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.evaluate.cost.launch import Launch, describe
-from mindsd_kit.evaluate.cost.upstream import TorchDispatchMode, body_of, tree_leaves, writes_values
+from benchmarks.cost.launch import Launch, describe
+from benchmarks.cost.upstream import TorchDispatchMode, body_of, tree_leaves, writes_values
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 

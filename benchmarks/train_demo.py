@@ -1,4 +1,4 @@
-"""Train the demo model: `python -m mindsd_kit.demo.train OUTPUT_DIR`. Run it again to resume."""
+"""Train the demo model: `python -m benchmarks.train_demo OUTPUT_DIR`. Run it again to resume."""
 
 import argparse
 import math
@@ -9,8 +9,8 @@ import torch
 from diffusers import WanTransformer3DModel
 from safetensors.torch import save_file
 
+from benchmarks.demo_scenes import random_scenes
 from mindsd_kit.demo.model import FRAMES, SIZE, build_transformer
-from mindsd_kit.demo.scenes import random_scenes
 
 SEED = 0
 # (steps, frames drawn from each clip, batch). Attention is quadratic, so most steps see a few frames.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from mindsd_kit.evaluate.cost.launch import Launch
+from benchmarks.cost.launch import Launch
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,4 @@ ASCEND_A2 = Rates(
     sorted_per_second=4e9,
     singles_per_second=4e9,
     ai_cpu_per_second=50e6,
-)
-H200 = Rates(
-    launch_seconds=50e-6,  # 35 to 50 µs a kernel were measured, and 1.2 kernels an operator
-    kernel_seconds=2e-6,
-    bytes_per_second=3.9e12,
-    flops_per_second={"half": 690e12, "float": 47e12, "attention": 585e12},
-    sorted_per_second=10e9,
-    singles_per_second=200e9,
 )
