@@ -30,7 +30,7 @@ class Kernel(Generic[Result]):
         refusal: for the same arguments, why it cannot take them, or None.
         case: `(run, sampler, *variant)` → what it returns on a small, awkward case, beside what it should. A kernel
             that has one must pass it before its first use, and another kernel steps in if it raises.
-        tuning: what callers must know to use it well. Its form is the operator's.
+        traits: what callers must know to use it well. Its form is the operator's.
     """
 
     name: str
@@ -38,7 +38,7 @@ class Kernel(Generic[Result]):
     run: Callable[..., Result]
     refusal: Callable[..., str | None] = lambda *_: None
     case: Callable[..., Sequence[first_use.Comparison]] | None = None
-    tuning: Callable[..., Any] | None = None
+    traits: Callable[..., Any] | None = None
 
 
 class Choice(NamedTuple):

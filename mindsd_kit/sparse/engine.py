@@ -10,8 +10,8 @@ import torch
 from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.config import Config
 from mindsd_kit.errors import FallbackError
-from mindsd_kit.kernels.attention.kernels import choose_attention, tuning_for, working_precision
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for, working_precision
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
 from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback
 from mindsd_kit.layout import TokenLayout
@@ -105,7 +105,7 @@ class Engine:
         settings = schedule.apply_rules(self.config, list(rules.values()))
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
-        elif tokens < self._min_tokens(tuning_for(self.config.backend, device, None, tokens), settings):
+        elif tokens < self._min_tokens(traits_for(self.config.backend, device, None, tokens), settings):
             self._count_dense(layer, "min_tokens")
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)
@@ -131,11 +131,11 @@ class Engine:
             return None
         if fallback:
             self.note_fallback(fallback)
-        tuning = tuning_for(kernel.backend, q.device, q.dtype, layout.length, precision)
-        if layout.length < self._min_tokens(tuning, settings):
+        traits = traits_for(kernel.backend, q.device, q.dtype, layout.length, precision)
+        if layout.length < self._min_tokens(traits, settings):
             self._count_dense(layer, "min_tokens")
             return None
-        means = Means(Route(self.config.backend, self.note_fallback), kernel.backend, tuning, precision)
+        means = Means(Route(self.config.backend, self.note_fallback), kernel.backend, traits, precision)
         try:
             outcome = attend_sparsely(q, k, v, layout, scale, layer, settings, means, self._memory)
         except KernelFault as fault:
@@ -202,14 +202,14 @@ class Engine:
     def _in_last_step(self) -> bool:
         return self.step is None or self.step.number + 1 == self.step.total
 
-    def _min_tokens(self, tuning: Tuning, settings: Settings) -> int:
+    def _min_tokens(self, traits: Traits, settings: Settings) -> int:
         if self.config.min_tokens != "auto":
             return self.config.min_tokens
         if settings.max_error is None:
-            return tuning.min_ranked_tokens if METHODS[settings.method].uses_block_stats else tuning.min_tokens
+            return traits.min_ranked_tokens if METHODS[settings.method].uses_block_stats else traits.min_tokens
         steps = settings.options.get("reuse_steps")  # A registered method may mean anything by it.
         is_kept = self._memory.period(steps if isinstance(steps, int) else None) > 1
-        return max(tuning.min_ranked_tokens, tuning.min_limited_tokens if is_kept else tuning.min_remeasured_tokens)
+        return max(traits.min_ranked_tokens, traits.min_limited_tokens if is_kept else traits.min_remeasured_tokens)
 
     def _refuse_if_strict(self, reason: str) -> None:
         if self.config.strict:

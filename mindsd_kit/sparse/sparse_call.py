@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mindsd_kit.kernels.attention.execute import execute
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Route
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
@@ -22,7 +22,7 @@ class Means(NamedTuple):
 
     planning: Route
     backend: str  # of the attention kernel
-    tuning: Tuning
+    traits: Traits
     precision: str
 
 
@@ -45,11 +45,11 @@ def attend_sparsely(
     memory: PlanMemory,
 ) -> Outcome | None:
     """None if this layer has lately needed so much work that dense attention is faster."""
-    (method, options, sparsity, max_error), (route, backend, tuning, precision) = settings, means
+    (method, options, sparsity, max_error), (route, backend, traits, precision) = settings, means
     chosen = method_options(method, options, q, route.backend, precision)
-    reuse_steps = getattr(chosen, "reuse_steps", None) or (None if tuning.keeps_plans else 1)
+    reuse_steps = getattr(chosen, "reuse_steps", None) or (None if traits.keeps_plans else 1)
     # Whoever names a back end and a fixed sparsity wants that kernel to run.
-    break_even = tuning.break_even_work if max_error is not None or route.backend == "auto" else torch.inf
+    break_even = traits.break_even_work if max_error is not None or route.backend == "auto" else torch.inf
     likeness = q.shape, k.shape, q.device, layout.spans, backend, precision, repr(settings)
     entry = memory.entry(layer, likeness, reuse_steps, break_even)
     dense_samples = entry.dense_samples() if entry else []

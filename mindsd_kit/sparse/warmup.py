@@ -9,7 +9,7 @@ import torch
 
 from mindsd_kit.arguments import is_autocasting
 from mindsd_kit.config import Config
-from mindsd_kit.kernels.attention.kernels import choose_attention, tuning_for
+from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for
 from mindsd_kit.kernels.dense.execute import MIN_PADDED_PAIRS, padded_dense_attention
 from mindsd_kit.kernels.dispatch import preferred_backend
 from mindsd_kit.kernels.first_use import Sampler
@@ -68,7 +68,7 @@ def _precisions(config: Config, x: torch.Tensor) -> list[str]:
     """`auto` decides by the length, so it may need both."""
     if config.precision != "auto":
         return [config.precision]
-    gains = tuning_for(config.backend, x.device, x.dtype, math.inf, "8bit").gains_by_8bit
+    gains = traits_for(config.backend, x.device, x.dtype, math.inf, "8bit").gains_by_8bit
     return ["full", "8bit"] if gains and not choose_attention(config.backend, x, x, x, "8bit").fallback else ["full"]
 
 

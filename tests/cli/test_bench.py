@@ -12,7 +12,7 @@ from mindsd_kit.evaluate.bench import models, operators, sparse_call, sparse_ker
 from mindsd_kit.evaluate.quality import curves
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.kernels import ATTENTION
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.sparse.engine import TOO_MUCH_WORK
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
@@ -89,9 +89,9 @@ def test_model_suite(mindsd, monkeypatch, name):
 
 
 def test_timed_steps_are_whole_cycles_of_ordering_and_measuring(monkeypatch):
-    """The CPU kernel stands in, with a GPU's tuning. A fresh plan takes 1 s here, and all else nothing."""
-    tuning = Tuning(0, 0, 0, (64, 32), break_even_work=0.7)
-    monkeypatch.setattr(ATTENTION, "kernels", [replace(cpu.KERNELS[0], tuning=lambda *_: tuning)])
+    """The CPU kernel stands in, with a GPU's traits. A fresh plan takes 1 s here, and all else nothing."""
+    traits = Traits(0, 0, 0, (64, 32), break_even_work=0.7)
+    monkeypatch.setattr(ATTENTION, "kernels", [replace(cpu.KERNELS[0], traits=lambda *_: traits)])
 
     def fresh_plans(engine):
         return sum(count for kind, count in engine.activity.items() if kind[-1] is True)

@@ -6,7 +6,7 @@ import torch
 from mindsd_kit import MindsdError, SparseAttention, layers
 from mindsd_kit.kernels import first_use, gpu
 from mindsd_kit.kernels.attention.execute import execute
-from mindsd_kit.kernels.attention.kernels import settled_precision, tuning_for
+from mindsd_kit.kernels.attention.kernels import settled_precision, traits_for
 from mindsd_kit.kernels.attention.triton import GLUON_VARIABLE
 from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
 from mindsd_kit.kernels.dispatch import Operator
@@ -30,7 +30,7 @@ def kernel(request, monkeypatch):
 @pytest.mark.parametrize("precision", MOST_LAUNCHES)
 @pytest.mark.parametrize(("batch", "heads", "tokens"), [(1, 12, 32_760), (2, 40, 75_600), (1, 24, 118_800)])
 def test_launches_and_memory_of_a_sparse_call(kernel, precision, batch, heads, tokens):
-    blocks = tuning_for("triton", torch.device("meta"), torch.bfloat16, tokens, precision).fine_blocks
+    blocks = traits_for("triton", torch.device("meta"), torch.bfloat16, tokens, precision).fine_blocks
     q, plan = meta_problem(batch, heads, tokens, k_block=blocks[1], precision=precision)
     with without_gpu() as record:
         execute(q, q, q, plan, 0.1, "triton")

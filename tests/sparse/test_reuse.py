@@ -1,4 +1,4 @@
-"""What is kept between steps. The CPU kernel stands in for an accelerator's, with such a kernel's tuning."""
+"""What is kept between steps. The CPU kernel stands in for an accelerator's, with such a kernel's traits."""
 
 from dataclasses import replace
 
@@ -30,10 +30,10 @@ def orderings(monkeypatch):
 def as_on_an_accelerator(monkeypatch):
     kernel = ATTENTION.kernels_of("cpu")[0]
 
-    def tuning(*call):
-        return kernel.tuning(*call)._replace(keeps_plans=True, break_even_work=0.7)
+    def traits(*call):
+        return kernel.traits(*call)._replace(keeps_plans=True, break_even_work=0.7)
 
-    monkeypatch.setattr(ATTENTION, "kernels", [replace(kernel, tuning=tuning)])
+    monkeypatch.setattr(ATTENTION, "kernels", [replace(kernel, traits=traits)])
 
 
 def steps_that_make(attention, made, total, steps=None):

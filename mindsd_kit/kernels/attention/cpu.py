@@ -3,7 +3,7 @@
 import torch
 
 from mindsd_kit.kernels import native
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Kernel
 from mindsd_kit.plan import BlockPlan
 
@@ -12,11 +12,11 @@ _MIN_DENSE_TOKENS = 512
 _FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA
 
 
-def _tuning(device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str) -> Tuning | None:
+def _traits(device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str) -> Traits | None:
     if precision == "8bit" or dtype not in (None, *native.DTYPES) or native.why_missing():
         return None
     blocks = (64, 32) if tokens < 16_384 else (64, 64) if tokens < 65_536 else (128, 64)
-    return Tuning(1024, MIN_ADAPTIVE_TOKENS, 0, blocks, keeps_plans=False)
+    return Traits(1024, MIN_ADAPTIVE_TOKENS, 0, blocks, keeps_plans=False)
 
 
 def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:
@@ -96,4 +96,4 @@ def describe_call(
     )
 
 
-KERNELS = [Kernel("the native kernel", "cpu", attend, _refusal, tuning=_tuning)]
+KERNELS = [Kernel("the native kernel", "cpu", attend, _refusal, traits=_traits)]

@@ -5,7 +5,7 @@ import torch
 from mindsd_kit.errors import BackendLimitError
 from mindsd_kit.kernels import first_use
 from mindsd_kit.kernels.attention import cpu, npu, reference, triton
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import REFERENCE, Choice, Operator, announce_fallback, preferred_backend
 from mindsd_kit.plan import BlockPlan
 
@@ -39,21 +39,21 @@ def why_it_cannot_run(backend: str, device: torch.device, precision: str) -> str
     return reasons[-1] if reasons and all(reasons) else None
 
 
-def tuning_for(
+def traits_for(
     backend: str, device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str = "full"
-) -> Tuning:
+) -> Traits:
     """That of the kernel which would run if nothing stood in its way."""
     if backend == "auto" and device is not None and why_no_kernel(device):
         device = None  # The lack of a kernel is the reason to report, and not the reference's long break-even.
     kernels = [*ATTENTION.kernels_of(preferred_backend(backend, device)), ATTENTION.reference]
-    return next(filter(None, (kernel.tuning and kernel.tuning(device, dtype, tokens, precision) for kernel in kernels)))
+    return next(filter(None, (kernel.traits and kernel.traits(device, dtype, tokens, precision) for kernel in kernels)))
 
 
 def settled_precision(precision: str, backend: str, q: torch.Tensor) -> str:
     """`auto` is 8 bits where a kernel gains by them."""
     if precision != "auto":
         return precision
-    gains = tuning_for(backend, q.device, q.dtype, q.shape[2], "8bit").gains_by_8bit
+    gains = traits_for(backend, q.device, q.dtype, q.shape[2], "8bit").gains_by_8bit
     return "8bit" if gains else "full"
 
 

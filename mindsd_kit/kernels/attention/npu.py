@@ -11,7 +11,7 @@ from mindsd_kit.kernels.ascend.biases import padded_query_blocks
 from mindsd_kit.kernels.ascend.packing import clear_padding, lengths_or, packed, steps
 from mindsd_kit.kernels.attention.case import ragged_plans
 from mindsd_kit.kernels.attention.npu_rest import BLOCK, attend_rest
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Kernel
 from mindsd_kit.kernels.ordering import as_rows, constant, inverse, is_token_major, row_numbers
 from mindsd_kit.plan import BlockPlan, block_count
@@ -19,7 +19,7 @@ from mindsd_kit.plan import BlockPlan, block_count
 KERNEL = "npu_block_sparse_attention"
 _FLOAT32_SOFTMAX, _MIXED_SOFTMAX = 0, 4  # values of `inner_precise`; an Ascend 950 takes only the second
 # From the cost model; see docs/ascend.md.
-TUNING = Tuning(
+TRAITS = Traits(
     min_tokens=10_240,
     min_ranked_tokens=12_288,
     min_content_tokens=30_000,
@@ -30,8 +30,8 @@ TUNING = Tuning(
 )
 
 
-def _tuning(device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str) -> Tuning | None:
-    return None if precision == "8bit" else TUNING
+def _traits(device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str) -> Traits | None:
+    return None if precision == "8bit" else TRAITS
 
 
 def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:
@@ -133,4 +133,4 @@ def _first_only(blocks: int, device: torch.device) -> torch.Tensor:
     return torch.arange(blocks, device=device) == 0
 
 
-KERNELS = [Kernel(KERNEL, "npu", attend, _refusal, ragged_plans, _tuning)]
+KERNELS = [Kernel(KERNEL, "npu", attend, _refusal, ragged_plans, _traits)]

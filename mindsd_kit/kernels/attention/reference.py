@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.kernels.attention import eight_bits
-from mindsd_kit.kernels.attention.tuning import Tuning
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel
 from mindsd_kit.kernels.ordering import reorder, restore_order, softmax_attention, summarise, summary_bias
 from mindsd_kit.plan import BlockPlan
@@ -81,4 +81,4 @@ def _in_blocks(x: torch.Tensor, real: torch.Tensor, block: int) -> torch.Tensor:
     return torch.where(real[:, None, :, None], padded, 0).unflatten(2, (-1, block))
 
 
-KERNEL = Kernel("the reference", REFERENCE, attend, tuning=lambda *_: Tuning(4096, 4096, 4096, (128, 64)))
+KERNEL = Kernel("the reference", REFERENCE, attend, traits=lambda *_: Traits(4096, 4096, 4096, (128, 64)))

@@ -12,7 +12,7 @@ import torch
 from mindsd_kit import arguments
 from mindsd_kit.config.options import OPTION_READERS, keyword_options, read_options
 from mindsd_kit.errors import ArgumentError, brief
-from mindsd_kit.kernels.attention.kernels import tuning_for
+from mindsd_kit.kernels.attention.kernels import traits_for
 from mindsd_kit.kernels.dispatch import Route, announce_fallback
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
@@ -67,9 +67,9 @@ def plan_blocks(
 ) -> BlockPlan:
     """Run a method on checked BNSD tensors. Without a block size, one that ranks blocks takes the kernel's finest."""
     check_settings(method, options, sparsity, max_error)
-    record, tuning = METHODS[method], tuning_for(backend, q.device, q.dtype, q.shape[2], precision)
+    record, traits = METHODS[method], traits_for(backend, q.device, q.dtype, q.shape[2], precision)
     if block_size is None:
-        block_size = tuning.fine_blocks if record.uses_block_stats else (128, 128)
+        block_size = traits.fine_blocks if record.uses_block_stats else (128, 128)
     request = Request(
         q.detach(),
         k.detach(),
@@ -80,7 +80,7 @@ def plan_blocks(
         None if v is None else v.detach(),
         None if max_error is None else float(max_error),
         earlier or Earlier(),
-        tuning.summary_size,
+        traits.summary_size,
         Route(backend, on_fallback),
     )
     if q.numel() == 0:
@@ -103,5 +103,5 @@ def method_options(
     method: str, options: Mapping[str, object] | None, q: torch.Tensor, backend: str, precision: str = "full"
 ) -> Any:
     """The checked options with which the method runs on these queries."""
-    tuning = tuning_for(backend, q.device, q.dtype, q.shape[2], precision)
-    return METHODS[method].settle(read_options(method, {} if options is None else options), q.shape[2], tuning)
+    traits = traits_for(backend, q.device, q.dtype, q.shape[2], precision)
+    return METHODS[method].settle(read_options(method, {} if options is None else options), q.shape[2], traits)

@@ -8,8 +8,8 @@ import torch
 
 from mindsd_kit.kernels import gpu
 from mindsd_kit.kernels.attention.case import ragged_plans
+from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.attention.triton.settings import HOPPER_TILE, hopper_tiling
-from mindsd_kit.kernels.attention.tuning import Tuning
 from mindsd_kit.kernels.dispatch import Kernel
 from mindsd_kit.plan import BlockPlan
 
@@ -55,9 +55,9 @@ def _hopper_refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: Blo
     return gpu.refusal(q)
 
 
-def _tuning(
+def _traits(
     device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str, on_hopper: bool = False
-) -> Tuning | None:
+) -> Traits | None:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if on_hopper and not _uses_hopper(device, dtype):
         return None
@@ -68,7 +68,7 @@ def _tuning(
     break_even = rate * (1 - _PLANNING_TOKENS / max(tokens, _MIN_TOKENS))
     gains = gpu.capability(device) in _GAIN_BY_8BIT and tokens >= _MIN_TOKENS and dtype != torch.float32
     blocks = _HOPPER_BLOCKS if on_hopper else _PORTABLE_BLOCKS
-    return Tuning(
+    return Traits(
         _MIN_TOKENS, _MIN_TOKENS, _MIN_CONTENT_TOKENS, blocks, break_even_work=break_even, gains_by_8bit=gains
     )
 
@@ -79,7 +79,7 @@ HOPPER = Kernel(
     functools.partial(_attend, on_hopper=True),
     _hopper_refusal,
     functools.partial(ragged_plans, fine_blocks=_HOPPER_BLOCKS),
-    functools.partial(_tuning, on_hopper=True),
+    functools.partial(_traits, on_hopper=True),
 )
 PORTABLE = Kernel(
     "the Triton kernel",
@@ -87,6 +87,6 @@ PORTABLE = Kernel(
     _attend,
     _portable_refusal,
     functools.partial(ragged_plans, fine_blocks=_PORTABLE_BLOCKS),
-    _tuning,
+    _traits,
 )
 KERNELS = [HOPPER, PORTABLE]

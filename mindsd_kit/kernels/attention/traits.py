@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 
-class Tuning(NamedTuple):
-    """A kernel's `tuning(device, dtype, tokens, precision)` returns one, or None if it would not run there.
+class Traits(NamedTuple):
+    """A kernel's `traits(device, dtype, tokens, precision)` returns one, or None if it would not run there.
 
     The device and the dtype are None where they are not known yet.
     """
