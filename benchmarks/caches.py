@@ -15,7 +15,7 @@ import numpy as np
 from mindsd_kit.config import load_config
 from mindsd_kit.demo.pipeline import DemoPipeline
 from mindsd_kit.evaluate.quality.clips import Outcome, score
-from mindsd_kit.evaluate.runner import Generation, Runner
+from mindsd_kit.evaluate.runner import Runner, TimedRun
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.models import family_of, find_modules
 from mindsd_kit.patching import upstream
@@ -58,7 +58,7 @@ class _Contest:
 
     def __init__(self, runner: Runner, say: Callable[[str], None]) -> None:
         self._runner, self._say = runner, say
-        self._references: list[tuple[PipelineCall, Generation]] = []
+        self._references: list[tuple[PipelineCall, TimedRun]] = []
         self._runs: dict[str, list[_Run]] = {_UNPATCHED: []}
 
     def add_call(self, call: PipelineCall) -> None:
@@ -77,7 +77,7 @@ class _Contest:
         share = sum(run.passes for run in runs) / sum(run.passes for run in dense)
         return Trial(name, speed_up, statistics.fmean(scores), min(scores), share)
 
-    def _generate(self, name: str, setting: Setting, call: PipelineCall) -> tuple[Generation, int]:
+    def _generate(self, name: str, setting: Setting, call: PipelineCall) -> tuple[TimedRun, int]:
         self._say(f"Seed {call.seed}: {name}")
         passes: list[None] = []
         with contextlib.ExitStack() as stack:
@@ -97,7 +97,7 @@ def measure(runner: Runner, calls: Sequence[PipelineCall], say: Callable[[str], 
     contest, rivals, notes = _Contest(runner, say), {}, []
     with runner.borrowed():
         with runner.patched(load_config("turbo", dense_first_steps=0)):
-            runner.rehearse(calls[0], passes=1)
+            runner.warm_up(calls[0], passes=1)
         for call in calls:
             contest.add_call(call)
             ours = [contest.trial(name, functools.partial(runner.patched, each)) for name, each in configs.items()]

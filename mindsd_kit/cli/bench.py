@@ -65,7 +65,7 @@ def _bench_speed(
 
     from mindsd_kit.evaluate.bench.suites import DEFAULT_SUITES, SUITES
     from mindsd_kit.evaluate.environment import environment
-    from mindsd_kit.evaluate.timing import Setup
+    from mindsd_kit.evaluate.timing import BenchSetup
     from mindsd_kit.loading import devices
 
     for name in only or ():
@@ -79,7 +79,7 @@ def _bench_speed(
         for name in only or DEFAULT_SUITES:
             say(f"Running {name}")
             cases += SUITES[name](
-                Setup(torch_device, torch_dtype, tokens, repeats or (9 if name in DEFAULT_SUITES else 3))
+                BenchSetup(torch_device, torch_dtype, tokens, repeats or (9 if name in DEFAULT_SUITES else 3))
             )
 
     heading = facts_table(facts)

@@ -1,9 +1,8 @@
 """MindIE-SD's sparse attention."""
 
-import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -18,26 +17,10 @@ from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.sparse.methods import ada_bsa
 
-P = ParamSpec("P")
 _BLOCK = 128
-_VIDEO_SPANS_POSITION = 14
 _PRECISIONS = {"bf16": "full", "mix": "8bit", "fp8": "8bit"}
 
 
-def _in_either_order(function: Callable[P, torch.Tensor]) -> Callable[P, torch.Tensor]:
-    """Before mindiesd 3.1.0, `keep_sink` stood where `video_spans` does. Only one of them can be a bool."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
-        early, late = args[:_VIDEO_SPANS_POSITION], args[_VIDEO_SPANS_POSITION:]
-        if late and isinstance(late[0], bool):
-            args = (*early, kwargs.pop("video_spans", None), *late)
-        return function(*args, **kwargs)
-
-    return call
-
-
-@_in_either_order
 def sparse_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -69,8 +52,8 @@ def sparse_attention(
         attn_mask: True where attention is allowed. Sparse types take only key padding, `[B or 1, 1, 1, S]`.
         head_num: the heads of `q`. 1 takes the count from the tensor.
         inner_precise: 0, 1 or 4. The softmax is as precise as the device allows, which satisfies each.
-        txt_len: text tokens in front of the picture. They stay exact.
-        latent_shape_q, latent_shape_k: (frames, height, width) of the picture.
+        txt_len: text tokens in front of the video tokens. They stay exact.
+        latent_shape_q, latent_shape_k: (frames, height, width) of the video tokens.
         video_spans: several clips, each a `start` and a `latent_shape`, in place of the last three.
         precision: "bf16" is not quantised. "mix" and "fp8" are both our `8bit`, and need `rf_v2` or `rf_v3`.
     """
@@ -124,7 +107,7 @@ def sparse_attention(
         elif grid is not None:
             out = layers.sparse_attention(q, k, v, grid=grid, method="rainfusion", precision=precision, **shared)
         else:
-            raise ArgumentError(f"{chosen} needs latent_shape_q, the (frames, height, width) of the picture's tokens")
+            raise ArgumentError(f"{chosen} needs latent_shape_q, the (frames, height, width) of the video tokens")
     return from_bnsd(out, input_layout).contiguous()
 
 
@@ -137,7 +120,7 @@ def _several_clips(
     scale: float,
     precision: str,
 ) -> torch.Tensor:
-    # Imported late: the runtime loads torch's compiler, which takes seconds.
+    # Imported late: the engine loads torch's compiler, which takes seconds.
     from mindsd_kit.layers import attention_module as attention
     from mindsd_kit.sparse import engine, schedule
 

@@ -84,5 +84,5 @@ def speed_up_range(dense: Estimate, patched: Estimate) -> tuple[float, float]:
 
 
 def spread_warning(low: float, high: float) -> list[str]:
-    advice = "passes of one kind took very different times, so measure again on an idle machine"
+    advice = "the same work took very different times, so measure again on an idle machine"
     return [f"the speed-up lies anywhere from {low:.2f}× to {high:.2f}×: {advice}"] * (high > WIDE * low)

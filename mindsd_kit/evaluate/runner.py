@@ -33,7 +33,7 @@ class Seconds:
     total: float
 
 
-class Generation(NamedTuple):
+class TimedRun(NamedTuple):
     pixels: np.ndarray  # float32 [samples, frames, height, width, channels]
     seconds: Seconds  # by the clock
     passes: Passes
@@ -45,7 +45,7 @@ class _Times(NamedTuple):
 
 
 class _Enough(BaseException):
-    """Ends a rehearsal. No Exception, so that a pipeline's own handlers let it through."""
+    """Ends a warm-up. No Exception, so that a pipeline's own handlers let it through."""
 
 
 class Runner:
@@ -84,7 +84,7 @@ class Runner:
             torch.accelerator.synchronize(self.device)
         return time.perf_counter()
 
-    def generate(self, call: PipelineCall) -> Generation:
+    def generate(self, call: PipelineCall) -> TimedRun:
         times = _Times([], {})
         started = self.clock()
         output = self._run(call, lambda forward: forward(), times)
@@ -92,9 +92,9 @@ class Runner:
         if not times.marks:
             raise ArgumentError(f"{type(self.pipe).__name__} never ran its model; ask for at least one step")
         seconds = Seconds(times.marks[-1] - times.marks[0], total)
-        return Generation(pixels_of(output, type(self.pipe).__name__), seconds, times.passes)
+        return TimedRun(pixels_of(output, type(self.pipe).__name__), seconds, times.passes)
 
-    def rehearse(self, call: PipelineCall, passes: int = 3, around: Around = lambda forward: forward()) -> Passes:
+    def warm_up(self, call: PipelineCall, passes: int = 3, around: Around = lambda forward: forward()) -> Passes:
         """Start a generation, and stop it after a few passes: three outvote a first one that is slow."""
         turns, times = iter(range(passes)), _Times([], {})
 
@@ -166,7 +166,7 @@ def _attribute(owner: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
-def require_finite(generation: Generation, which: str) -> Generation:
+def require_finite(generation: TimedRun, which: str) -> TimedRun:
     if not np.isfinite(generation.pixels).all():
         raise ArgumentError(f"the {which} result is not finite; run the model in bfloat16 or float32")
     return generation

@@ -14,7 +14,7 @@ _SECONDS_PER_REPEAT = 0.4  # Quick cases are noisy, so they get further rounds.
 
 
 @dataclass(frozen=True)
-class Setup:
+class BenchSetup:
     device: torch.device
     dtype: torch.dtype
     tokens: int | None  # None: what suits the device
@@ -56,7 +56,7 @@ def timed(device: torch.device, run: Callable[..., object], *arguments: object) 
     return time.perf_counter() - started
 
 
-def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: Setup) -> None:
+def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: BenchSetup) -> None:
     """Time the named entries in turn, again and again, so that a busy spell slows all of them alike."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
     deadline = time.perf_counter() + setup.repeats * _SECONDS_PER_REPEAT

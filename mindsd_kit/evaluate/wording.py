@@ -4,9 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+PSNR_BANDS = (
+    (math.inf, "The two results are the same, pixel for pixel."),
+    (40, "At that level the two results are very hard to tell apart."),
+    (30, "At that level the results look alike, and differ in fine detail."),
+    (20, "At that level the scene is usually the same, and details visibly differ."),
+    (-math.inf, "At that level the results clearly differ."),
+)
+
 
 def decibels(psnr: float) -> str:
     return "identical" if psnr == math.inf else f"{psnr:.1f} dB"
+
+
+def closeness(psnr: float) -> str:
+    """What a PSNR means to the eye, by a rule of thumb."""
+    return next(meaning for least, meaning in PSNR_BANDS if psnr >= least)
 
 
 def factors(low: float, high: float) -> str:

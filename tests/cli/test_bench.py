@@ -56,21 +56,24 @@ def test_operator_suites(mindsd, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("suite", "words"),
+    ("suite", "contenders", "most_error"),
     [
-        ("full", "5 of 5 blocks kept"),
-        ("half", "torch.bfloat16"),
-        ("adaptive", "% of the call"),
-        ("block", "of the dense work"),
-        ("scale", "µs a block"),
+        ("full", ["dense SDPA", "mindsd-kit"], 1e-5),
+        ("half", ["torch.float32", "torch.float16", "torch.bfloat16"], 2**-8),
+        ("adaptive", ["dense SDPA", "mindsd-kit"], 1e-5),
+        ("block", ["unpatched", "mindsd-kit"], 0.1),
+        ("scale", ["64 tokens", "640 tokens"], 1e-5),
     ],
 )
-def test_sparse_suites(mindsd, monkeypatch, suite, words):
+def test_sparse_suites(mindsd, monkeypatch, suite, contenders, most_error):
     monkeypatch.setattr(sparse_call, "WAN_BLOCK", {"num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 32})
     monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
-    result = mindsd(*SMALL, "--only", suite)
-    assert result.code == 0
-    assert words in result.out
+    result = mindsd(*SMALL, "--only", suite, "--json")
+    case = json.loads(result.out)["cases"][0]
+    first, *_, last = entries = case["entries"][: len(contenders)]
+    assert (result.code, case["passed"], [entry["name"] for entry in entries]) == (0, True, contenders)
+    assert 0 < last["error"] < most_error
+    assert last["speed_up"] == (pytest.approx(first["seconds"] / last["seconds"]) if first["is_baseline"] else None)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,7 @@ def test_timed_steps_are_whole_cycles_of_ordering_and_measuring(monkeypatch):
         return fresh_plans(engine) - before
 
     monkeypatch.setattr(steps, "timed", timed)
-    sparse, worst = steps._calls(timing.Setup(torch.device("cpu"), torch.float32, None, 1), 1024, 1)
+    sparse, worst = steps._calls(timing.BenchSetup(torch.device("cpu"), torch.float32, None, 1), 1024, 1)
     assert [case.entries[1].seconds for case in (sparse, worst)] == [1 / 8, 1 / 24]
     assert "dense" not in sparse.entries[1].note
     assert TOO_MUCH_WORK in worst.entries[1].note

@@ -120,19 +120,18 @@ def test_the_manuals_yaml_gives_the_same_result(theirs, ours):
     assert torch.equal(out, compat.sparse_attention(q, k, v, **theirs))
 
 
-def test_positional_calls_in_either_order():
+def test_positional_calls_have_the_order_of_mindiesd_3_1():
     q, k, v = oracle.random_qkv(q_len=TOKENS)
     first = (q, k, v, None, None, False, 2, "BNSD", 0)
     ada, selection = (*first, "ada_bsa", 0, 128, None, None), (False, True, 0.5, 0.6)
     expected = compat.sparse_attention(q, k, v, keep_sink=False, cdf_threshold=0.5, sparsity=0.6, **ADA)
     assert torch.equal(compat.sparse_attention(*ada, None, *selection, "bf16"), expected)
-    assert torch.equal(compat.sparse_attention(*ada, *selection), expected)
-    assert torch.equal(compat.sparse_attention(*ada, False, cdf_threshold=0.5, sparsity=0.6), expected)
+    with pytest.raises(MindsdError, match="video_spans"):  # The order before 3.1.0 is not misread.
+        compat.sparse_attention(*ada, False, cdf_threshold=0.5, sparsity=0.6)
 
     rf, spans = (*first, "rf_v3", 0, 128, None, None), [{"start": TEXT, "latent_shape": GRID}]
     expected = compat.sparse_attention(q, k, v, sparsity=0.6, **RF)
     assert torch.equal(compat.sparse_attention(*rf, spans, True, True, 1.0, 0.6), expected)
-    assert torch.equal(compat.sparse_attention(*rf, True, True, 1.0, 0.6, video_spans=spans), expected)
 
 
 def test_video_spans():

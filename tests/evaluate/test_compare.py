@@ -100,7 +100,9 @@ def test_identical_results_give_valid_json_and_a_page(tmp_path):
     assert (data["identical"], data["psnr"], data["attention_error"]) == (True, None, None)
     assert "identical" in str(result)
     result.save(tmp_path / "page.html")
-    assert "No call was sparse, because of: method: dense" in (tmp_path / "page.html").read_text()
+    assert (
+        "Attention was computed in full throughout, because of: method: dense" in (tmp_path / "page.html").read_text()
+    )
 
 
 @pytest.mark.parametrize("make", [pytest.param(demo, marks=pytest.mark.full), flux])

@@ -14,6 +14,7 @@ from PIL import Image
 from mindsd_kit import MindsdError, compare
 from mindsd_kit.evaluate.compare.inspection import Inspector, head_errors
 from mindsd_kit.evaluate.compare.page import MOST_FRAMES
+from mindsd_kit.evaluate.runner import Seconds
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.plan import BlockPlan
@@ -56,13 +57,32 @@ def test_the_page_holds_the_results_and_needs_no_other_file(result, tmp_path):
     links = [value for _, found in page.tags for name, value in found.items() if name in ("src", "href")]
     assert all(link.startswith("data:image/") for link in links)
     assert not re.search(r"https?:|url\(|@import", page.source)
-    for name, clip in (("Dense", result.dense), ("Patched", result.patched)):
+    for name, clip in (("Original", result.dense), ("Patched", result.patched)):
         assert np.array_equal(page.pictures(name)[0], (clip[0, result.worst_frame.frame] * 255).round())
     assert len(page.frames()) == SMALL["num_frames"]
     assert len(page.pictures("Block mask")) == 2 * LAYERS
     assert page.source.count("<title>layer 3, step 2: error") == 2
     assert f"<dt>sparse calls</dt><dd>{result.report.sparse_calls}</dd>" in page.source
     assert f"{result.psnr:.1f} dB" in page.text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "psnr", "speed", "quality"),
+    [
+        (4, 45, "2.50× as fast as the original (4.0 s against 10.0 s), at a PSNR of 45.0 dB", "very hard to tell"),
+        (9.9, 31, "no faster than the original", "differ in fine detail"),
+        (12, 14, "slower than the original", "clearly differ"),
+        (5, np.inf, "2.00× as fast as the original (5.0 s against 10.0 s). ", "the same, pixel for pixel"),
+    ],
+)
+def test_the_page_and_the_text_open_with_a_verdict(result, tmp_path, seconds, psnr, speed, quality):
+    times = {"dense_seconds": Seconds(8, 10), "patched_seconds": Seconds(3, seconds)}
+    result = replace(result, psnr=psnr, **times)
+    verdict = str(result).splitlines()[0]
+    assert verdict.startswith(f"The whole request is {speed}")
+    assert quality in verdict
+    text = Page(result, tmp_path / "page.html").text
+    assert text.index(verdict) < text.index("PSNR says how close") < text.index("Denoising")
 
 
 def test_a_prompt_stays_text(result, tmp_path):
@@ -81,7 +101,7 @@ def test_several_configs_share_a_page_and_one_dense_generation(result, tmp_path)
     assert first.dense is second.dense
     assert [each["psnr"] for each in both.to_dict()["comparisons"]] == [first.psnr, second.psnr]
     page = Page(both, tmp_path / "page.html")
-    assert page.text.count(str(path)) == 3  # in the overview, as a heading and under the wipe
+    assert page.text.count(str(path)) == 4  # in the verdict, in the overview, as a heading and under the wipe
     assert sum(found.get("class") == "wipe" for _, found in page.tags) == 2
     for each, picture in zip(both, page.pictures("Patched"), strict=True):
         assert np.array_equal(picture, (each.patched[0, each.worst_frame.frame] * 255).round())

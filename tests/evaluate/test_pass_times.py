@@ -27,7 +27,7 @@ def test_each_kind_has_its_own_median():
 
 @pytest.fixture
 def busy(monkeypatch):
-    """Makes a demo pipeline whose passes take `delay(generation, pass)` longer. Rehearsals are never disturbed."""
+    """Makes a demo pipeline whose passes take `delay(generation, pass)` longer. Warm-ups are never disturbed."""
     now, generate, place = count_work_as_time(monkeypatch), Runner.generate, []
     generations = itertools.count()
 
@@ -76,7 +76,7 @@ def test_a_wholly_disturbed_dense_run_is_no_gain_and_is_warned_of(busy, tmp_path
 def test_a_speed_up_beyond_attentions_share_is_doubted(busy):
     result = compare(busy(lambda *_: 0), CONFIG, **CALL)
     assert not dataclasses.replace(result, attention_share=0.75).warnings
-    assert "allows only 1.45×" in dataclasses.replace(result, attention_share=0.5).warnings[0]
+    assert "explains only 1.45×" in dataclasses.replace(result, attention_share=0.5).warnings[0]
 
 
 def test_tune_claims_nothing_from_a_disturbed_check(busy):
@@ -84,6 +84,6 @@ def test_tune_claims_nothing_from_a_disturbed_check(busy):
     # The check's dense generation is the last but one.
     pipe = busy(lambda generation, _: 10 * LAYERS * (generation == 6))
     result = tune(pipe, [{**CALL, "num_inference_steps": 4}], 5, budget=8, config=SPARSE, progress=lines.append)
-    assert "check, call 1, dense" in lines[-2]
+    assert "Checking on example 2, original" in lines[-2]
     assert result.speed_up == 4
     assert "idle machine" in str(result)

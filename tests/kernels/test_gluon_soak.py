@@ -84,7 +84,7 @@ def test_soak():
     assert watched(soak, LAUNCHES, SHAPES, DEVICE, patience=(120, 10)) == LAUNCHES
 
 
-def rehearse(beat):
+def warm_up(beat):
     from tests.support.gluon_model import modelled_hopper
 
     with modelled_hopper():
@@ -93,7 +93,7 @@ def rehearse(beat):
 
 @pytest.mark.skipif(not gpu.interpreted() or bool(gpu.why_missing()), reason="needs Triton's interpreter")
 def test_a_short_soak_on_the_model_of_sm_90():
-    assert watched(rehearse, patience=(300, 300)) == 3
+    assert watched(warm_up, patience=(300, 300)) == 3
 
 
 def stall(beat):

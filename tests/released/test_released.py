@@ -52,7 +52,7 @@ def test_a_break_is_noticed(present, broken):
 
 def test_names_and_signatures():
     present = surface.names()
-    # It takes `video_spans` where mindiesd 3.1.0 does, and the released order too: see tests/compat/test_attention.py.
+    # It takes `video_spans` where mindiesd 3.1.0 does. CHANGELOG.md has the step.
     sparse = "mindsd_kit.compat.sparse_attention"
     present[sparse] = [parameter for parameter in present[sparse] if parameter[0] != "video_spans"]
     assert not RELEASED["names"].keys() - present.keys()

@@ -47,7 +47,7 @@ class MadeUpModel:
 
 
 def every_point(space):
-    """Every combination of the rungs, with sparse attention and without."""
-    rungs = (dict(ChainMap(*each)) for each in itertools.product(*space.axes.values()))
-    points = (space._plain(Point(**{**rung, **dense})) for rung in rungs for dense in ({}, {"sparsity": 0}))
+    """Every combination of the levels, with sparse attention and without."""
+    levels = (dict(ChainMap(*each)) for each in itertools.product(*space.axes.values()))
+    points = (space._plain(Point(**{**level, **dense})) for level in levels for dense in ({}, {"sparsity": 0}))
     return set(points) - {Point()}

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from mindsd_kit import layers
 from mindsd_kit.evaluate.bench.memory import peak_bytes
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, Case, Entry, Setup, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
 
 Run = Callable[[], torch.Tensor]
 
 SAM_SIDE, SWIN_SHAPE = 64, (32, 56, 56, 96)
 
 
-def compare_with_peer(title: str, peer_name: str, peer: Run, ours: Run, setup: Setup, exact: bool = False) -> Case:
+def compare_with_peer(title: str, peer_name: str, peer: Run, ours: Run, setup: BenchSetup, exact: bool = False) -> Case:
     """Check our result against the peer's, then time both."""
     difference = relative_error(ours(), peer().cpu().double())
     limit = 0 if exact else max(1e-5, 2 * torch.finfo(setup.dtype).eps)
@@ -27,11 +27,11 @@ def compare_with_peer(title: str, peer_name: str, peer: Run, ours: Run, setup: S
     return case
 
 
-def _random(setup: Setup, *shape: int) -> torch.Tensor:
+def _random(setup: BenchSetup, *shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(setup.device, setup.dtype)
 
 
-def rel_pos(setup: Setup) -> Iterator[Case]:
+def rel_pos(setup: BenchSetup) -> Iterator[Case]:
     from transformers import SamVisionConfig
     from transformers.models.sam.modeling_sam import SamVisionSdpaAttention
 
@@ -52,13 +52,13 @@ def rel_pos(setup: Setup) -> Iterator[Case]:
     yield case
 
 
-def roll(setup: Setup) -> Iterator[Case]:
+def roll(setup: BenchSetup) -> Iterator[Case]:
     x = _random(setup, *SWIN_SHAPE)
     peer, ours = (functools.partial(function, x, (-3, -3), (1, 2)) for function in (torch.roll, layers.roll))
     yield compare_with_peer(f"roll: {SWIN_SHAPE}", "torch.roll", peer, ours, setup, exact=True)
 
 
-def fused(setup: Setup) -> Iterator[Case]:
+def fused(setup: BenchSetup) -> Iterator[Case]:
     long = (setup.tokens or 8192) // 2
     short = long // 4
     padding = (torch.arange(short, device=setup.device) < 0.9 * short)[None, None, None]

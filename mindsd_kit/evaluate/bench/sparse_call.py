@@ -13,7 +13,7 @@ from mindsd_kit import layers
 from mindsd_kit.evaluate.bench.memory import memory_note
 from mindsd_kit.evaluate.bench.sparse_kernel import FLOAT32_LIMIT, WAN_480P, grid_of
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, Case, Entry, Setup, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
 from mindsd_kit.kernels.attention import reference
 from mindsd_kit.kernels.ordering import reorder
 from mindsd_kit.layout import Span, TokenLayout
@@ -25,7 +25,7 @@ WAN_BLOCK = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 89
 _SDPA = "dense SDPA"
 
 
-def adaptive(setup: Setup) -> Iterator[Case]:
+def adaptive(setup: BenchSetup) -> Iterator[Case]:
     grid = grid_of(setup.tokens or WAN_480P)
     heads = 2 if setup.device.type == "cpu" else 12
     noise = torch.randn(3, 1, math.prod(grid), heads, 128, generator=torch.Generator().manual_seed(0))
@@ -57,7 +57,7 @@ def _first_block_error(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: 
     return relative_error(reorder(out, rows), expected.cpu().double())
 
 
-def wan_block(setup: Setup) -> Iterator[Case]:
+def wan_block(setup: BenchSetup) -> Iterator[Case]:
     """A model of one block, with random weights. Its embeddings add about a hundredth to the arithmetic."""
     from diffusers import WanTransformer3DModel
 

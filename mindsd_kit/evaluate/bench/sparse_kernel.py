@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from mindsd_kit.evaluate import float64
 from mindsd_kit.evaluate.bench.memory import memory_note
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, Case, Entry, Setup, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
 from mindsd_kit.kernels import native
 from mindsd_kit.kernels.attention.kernels import choose_attention
 from mindsd_kit.layers import block_sparse_attention, sparse_attention
@@ -104,14 +104,14 @@ class _Problem:
         return lambda: compiled(q, k, v, block_mask=mask)
 
 
-def speed(setup: Setup, share: float = 0.2) -> Iterator[Case]:
+def speed(setup: BenchSetup, share: float = 0.2) -> Iterator[Case]:
     on_cpu = setup.device.type == "cpu"
     for tokens in [setup.tokens] if setup.tokens else [CPU_TOKENS] if on_cpu else [WAN_480P, WAN_720P]:
         for head_size in HEAD_SIZES if on_cpu else HEAD_SIZES[-1:]:
             yield _speed_case(setup, _Problem(setup.device, setup.dtype, tokens, head_size, share))
 
 
-def _speed_case(setup: Setup, problem: _Problem) -> Case:
+def _speed_case(setup: BenchSetup, problem: _Problem) -> Case:
     case, ours, limit = problem.checked_case()
     runs: dict[str, Callable[[], object]] = {}
 
@@ -150,7 +150,7 @@ def _speed_case(setup: Setup, problem: _Problem) -> Case:
     return case
 
 
-def half_types(setup: Setup) -> Iterator[Case]:
+def half_types(setup: BenchSetup) -> Iterator[Case]:
     """The same call in each type, with float32 as the baseline."""
     for head_size in HEAD_SIZES:
         tokens = setup.tokens or CPU_TOKENS
@@ -166,7 +166,7 @@ def half_types(setup: Setup) -> Iterator[Case]:
         yield case
 
 
-def scaling(setup: Setup) -> Iterator[Case]:
+def scaling(setup: BenchSetup) -> Iterator[Case]:
     """A long sequence beside a tenth of it: the time for each kept block, and the working memory."""
     longest = setup.tokens or HUNYUAN_720P
     problems = [_Problem(setup.device, setup.dtype, tokens, 128, heads=2) for tokens in (longest // 10, longest)]
@@ -187,7 +187,7 @@ def scaling(setup: Setup) -> Iterator[Case]:
     yield case
 
 
-def precision(setup: Setup) -> Iterator[Case]:
+def precision(setup: BenchSetup) -> Iterator[Case]:
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for head_size in HEAD_SIZES:
             peer, ours, limit = _Problem(setup.device, dtype, setup.tokens or CPU_TOKENS, head_size).check()

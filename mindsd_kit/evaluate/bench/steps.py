@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.evaluate.bench import models
 from mindsd_kit.evaluate.bench.sparse_kernel import WAN_480P, WAN_720P, grid_of
-from mindsd_kit.evaluate.timing import Case, Entry, Setup, timed, without_warnings
+from mindsd_kit.evaluate.timing import BenchSetup, Case, Entry, timed, without_warnings
 from mindsd_kit.kernels.attention.kernels import choose_attention
 from mindsd_kit.layers.attention_module import attend_as_configured
 from mindsd_kit.layout import Span, TokenLayout
@@ -37,7 +37,7 @@ class Contender(NamedTuple):
     report: Callable[[], Report] | None = None
 
 
-def over_steps(setup: Setup) -> Iterator[Case]:
+def over_steps(setup: BenchSetup) -> Iterator[Case]:
     """With one length for all, rows that differ only in theirs run once."""
     length = setup.tokens or (_CPU_TOKENS if setup.device.type == "cpu" else None)
     for tokens, heads in dict.fromkeys((length or tokens, heads) for tokens, heads in CALLS):
@@ -46,7 +46,7 @@ def over_steps(setup: Setup) -> Iterator[Case]:
         yield _blocks(setup, model)
 
 
-def _configs(setup: Setup, **settings: Any) -> dict[str, Config]:
+def _configs(setup: BenchSetup, **settings: Any) -> dict[str, Config]:
     """The default preset without its dense steps, in each precision that the device has a kernel for."""
     sample = torch.zeros(1, 1, 1, 128, dtype=setup.dtype, device=setup.device)
     has_8_bits = choose_attention("auto", sample, sample, sample, "8bit").fallback is None
@@ -54,7 +54,7 @@ def _configs(setup: Setup, **settings: Any) -> dict[str, Config]:
     return {name: load_config(dense_first_steps=0, precision=kind, **settings) for kind, name in names.items()}
 
 
-def _calls(setup: Setup, tokens: int, heads: int) -> Iterator[Case]:
+def _calls(setup: BenchSetup, tokens: int, heads: int) -> Iterator[Case]:
     generator = torch.Generator(setup.device).manual_seed(0)
     noise = torch.randn(3, 1, tokens, heads, 128, generator=generator, device=setup.device, dtype=setup.dtype)
     q, k, v = noise.transpose(2, 3)  # stored as a model's projections are
@@ -86,7 +86,7 @@ def _calls(setup: Setup, tokens: int, heads: int) -> Iterator[Case]:
         yield _race(title, [Contender("SDPA", stock), *ours], setup, cycle, 2 * len(layers))
 
 
-def _blocks(setup: Setup, model: models.Model) -> Case:
+def _blocks(setup: BenchSetup, model: models.Model) -> Case:
     from mindsd_kit.patching import patch
 
     plain, inputs = models.build(model, grid_of(model.tokens), setup.device, setup.dtype)
@@ -98,15 +98,15 @@ def _blocks(setup: Setup, model: models.Model) -> Case:
 
     contenders = [Contender("stock", functools.partial(run_step, plain, None))]
     for name, config in _configs(setup).items():
-        twin = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
-        handle = patch(twin, config)
-        contenders.append(Contender(name, functools.partial(run_step, twin, handle), handle.report))
+        duplicate = copy.deepcopy(plain, {id(weight): weight for weight in plain.parameters()})
+        handle = patch(duplicate, config)
+        contenders.append(Contender(name, functools.partial(run_step, duplicate, handle), handle.report))
     return _race(
         f"a pass through {model.name}: {model.tokens} tokens", contenders, setup, _SPARSE_CYCLE, model.branches
     )
 
 
-def _race(title: str, contenders: list[Contender], setup: Setup, cycle: int, runs_a_step: int) -> Case:
+def _race(title: str, contenders: list[Contender], setup: BenchSetup, cycle: int, runs_a_step: int) -> Case:
     """Checks each against the first, then times them in turn, step by step. Seconds are the mean for one run."""
     steps = math.ceil(setup.repeats * _SPARSE_CYCLE / cycle) * cycle
     entries = [Entry(contender.name, is_baseline=contender.report is None) for contender in contenders]

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterator
 
 from mindsd_kit.evaluate.bench import operators, overhead, sparse_call, sparse_kernel, steps
-from mindsd_kit.evaluate.timing import Case, Setup
+from mindsd_kit.evaluate.timing import BenchSetup, Case
 
-Suites = dict[str, Callable[[Setup], Iterator[Case]]]
+Suites = dict[str, Callable[[BenchSetup], Iterator[Case]]]
 
 DEFAULT_SUITES: Suites = {
     "sparse": sparse_kernel.speed,

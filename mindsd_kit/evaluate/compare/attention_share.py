@@ -60,5 +60,5 @@ def attention_share(runner: Runner, call: PipelineCall) -> float | None:
             for module in find_modules(model, family.self_attention if family else ()):
                 stack.enter_context(module.register_forward_pre_hook(functools.partial(timer.count, True)))
                 stack.enter_context(module.register_forward_hook(functools.partial(timer.count, False)))
-        runner.rehearse(call, around=timer.time_pass)
+        runner.warm_up(call, around=timer.time_pass)
     return statistics.median(timer.shares) or None

@@ -15,7 +15,7 @@ from mindsd_kit.evaluate.compare.attention_share import attention_share
 from mindsd_kit.evaluate.compare.comparison import Comparison, Comparisons
 from mindsd_kit.evaluate.compare.inspection import Inspector
 from mindsd_kit.evaluate.pass_times import estimate, speed_up_range
-from mindsd_kit.evaluate.runner import Generation, Runner, Seconds, refuse_parallelism, require_finite
+from mindsd_kit.evaluate.runner import Runner, Seconds, TimedRun, refuse_parallelism, require_finite
 from mindsd_kit.evaluate.timing import without_warnings
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.sparse.report import Report
@@ -26,7 +26,7 @@ logger = logging.getLogger("mindsd_kit")
 
 
 class _Patched(NamedTuple):
-    generation: Generation
+    generation: TimedRun
     report: Report
     inspector: Inspector
     warm_up_seconds: float
@@ -78,8 +78,8 @@ def run_comparison(
             with without_warnings(), runner.patched(config):
                 pass
         started = runner.clock()
-        early_passes = runner.rehearse(call)  # far enough from the dense generation to show if that was disturbed
-        rehearsals = runner.clock() - started
+        early_passes = runner.warm_up(call)  # far enough from the dense generation to show if that was disturbed
+        warm_ups = runner.clock() - started
         for name, config in configs.items():
             with runner.patched(config) as patch:
                 progress(f"[{2 * len(runs) + 1}/{stages}] {name}: warming up, and measuring the attention error")
@@ -91,10 +91,10 @@ def run_comparison(
                 progress(f"[{2 * len(runs) + 2}/{stages}] {name}: timing")
                 generation = require_finite(runner.generate(call), "patched")
                 runs[name] = _Patched(generation, patch.report(), inspector, warm_up)
-        progress(f"[{stages}/{stages}] Timing the dense pipeline")
+        progress(f"[{stages}/{stages}] Timing the original pipeline")
         started = runner.clock()
         share = attention_share(runner, call)
-        rehearsals += runner.clock() - started
+        warm_ups += runner.clock() - started
         dense = require_finite(runner.generate(call), "dense")
 
     dense_time = estimate(dense.passes, dense.seconds.denoising, [early_passes])
@@ -112,7 +112,7 @@ def run_comparison(
             dense_seconds=_with_denoising(dense.seconds, dense_time.seconds),
             patched_seconds=_with_denoising(patched.seconds, patched_time.seconds),
             speed_up_range=speed_up_range(dense_time, patched_time),
-            warm_up_seconds=run.warm_up_seconds + rehearsals,
+            warm_up_seconds=run.warm_up_seconds + warm_ups,
             attention_share=share,
             report=run.report,
             dense=theirs,

@@ -11,14 +11,15 @@ import numpy as np
 
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.evaluate.compare.inspection import Inspector
-from mindsd_kit.evaluate.compare.page import encode_clip, render_page
+from mindsd_kit.evaluate.compare.page import build_player, render_page
 from mindsd_kit.evaluate.pass_times import Passes, ceiling, spread_warning, summarise
 from mindsd_kit.evaluate.runner import Seconds
-from mindsd_kit.evaluate.wording import decibels, factors, json_ready, one_line, table
+from mindsd_kit.evaluate.wording import closeness, decibels, factors, json_ready, one_line, table
 from mindsd_kit.generation.io.output_files import save_text
 from mindsd_kit.sparse.report import Report
 
 _NOISE = 1.05  # Attention's share is itself a timing.
+_RUNS = {"rehearsal": "original, warming up", "dense": "original", "patched": "patched"}
 
 
 class WorstFrame(NamedTuple):
@@ -76,7 +77,7 @@ class Comparison:
         if self.attention_share and self.report.precision == "full" and not self.report.config.compile:
             most = ceiling(self._passes["dense"], self._passes["patched"], self.attention_share)
             if self.speed_up > _NOISE * most:
-                doubts.append(f"attention's share allows only {most:.2f}×, so measure again on an idle machine")
+                doubts.append(f"the work saved explains only {most:.2f}×, so measure again on an idle machine")
         return doubts
 
     def save(self, path: str | os.PathLike[str], *, fps: float = 16, overwrite: bool = False) -> None:
@@ -120,23 +121,35 @@ class Comparison:
         error = self.attention_error
         rows = [
             ("speed-up, denoising", f"{self.speed_up:.2f}× ({dense.denoising:.2f} s to {patched.denoising:.2f} s)"),
-            ("  spread", factors(*self.speed_up_range)),
+            ("  likely range", factors(*self.speed_up_range)),
             ("speed-up, end to end", f"{self.total_speed_up:.2f}× ({dense.total:.2f} s to {patched.total:.2f} s)"),
             ("warm-up", f"{self.warm_up_seconds:.2f} s, not counted"),
             ("attention's share", "not measurable" if share is None else f"{share:.0%} of dense denoising"),
             ("PSNR", decibels(self.psnr)),
             ("SSIM", "the picture is too small" if self.ssim is None else f"{self.ssim:.4f}"),
             ("worst frame", f"{decibels(worst.psnr)}, frame {worst.frame}{sample}"),
-            ("attention error", "no sparse calls" if error is None else f"{error:.3f}, on exact sample rows"),
+            ("attention error", "none: attention was not sparse" if error is None else f"{error:.3f}, on a sample"),
             *(("warning", warning) for warning in self.warnings),
         ]
-        return f"{table(rows)}\n\n{table(self._pass_table())}\n\n{self.report}"
+        return f"{self._verdict()}\n\n{table(rows)}\n\n{table(self._pass_table())}\n\n{self.report}"
+
+    def _verdict(self) -> str:
+        """Speed and quality in plain words."""
+        gain = self.total_speed_up
+        times = f"{self.patched_seconds.total:.1f} s against {self.dense_seconds.total:.1f} s"
+        if gain > _NOISE:
+            speed = f"{gain:.2f}× as fast as the original"
+        else:
+            speed = "slower than the original" if gain < 1 / _NOISE else "no faster than the original"
+        quality = "" if self.psnr == math.inf else f", at a PSNR of {decibels(self.psnr)}"
+        caution = " The timing is uncertain; see the warning." * bool(self.warnings)
+        return f"The whole request is {speed} ({times}){quality}. {closeness(self.psnr)}{caution}"
 
     def _pass_table(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("run", "pass", "count", "median", "quartiles")]
+        rows: list[tuple[str, ...]] = [("run", "model calls", "count", "typical time", "the middle half took")]
         for run, passes in self._passes.items():
             for kind, count, low, median, high in summarise(passes):
-                rows.append((run, kind, str(count), f"{median:.3g} s", f"{low:.3g} to {high:.3g} s"))
+                rows.append((_RUNS[run], kind, str(count), f"{median:.3g} s", f"{low:.3g} to {high:.3g} s"))
         return rows
 
 
@@ -151,7 +164,8 @@ class Comparisons(tuple[Comparison, ...]):
         page = render_page(
             results=self,
             overview=self._overview(),
-            clips=[encode_clip(each.dense[n], each.patched[n], each.frame_psnr[n]) for each, n in samples],
+            verdicts=[each._verdict() for each in self],
+            clips=[build_player(each.dense[n], each.patched[n], each.frame_psnr[n]) for each, n in samples],
             inspectors=[each._inspector for each in self],
             pass_tables=[each._pass_table() for each in self],
             call=self[0]._call,
@@ -167,9 +181,9 @@ class Comparisons(tuple[Comparison, ...]):
         return "\n\n".join([*(f"== {one_line(each.name)}\n{each}" for each in self), table(self._overview())])
 
     def _overview(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("config", "denoising", "spread", "end to end", "PSNR", "worst frame")]
+        rows: list[tuple[str, ...]] = [("config", "denoising", "likely range", "end to end", "PSNR", "worst frame")]
         for each in self:
-            spread = factors(*each.speed_up_range) + ", in doubt" * bool(each.warnings)
+            spread = factors(*each.speed_up_range) + ", uncertain" * bool(each.warnings)
             speeds = (f"{each.speed_up:.2f}×", spread, f"{each.total_speed_up:.2f}×")
             rows.append((one_line(each.name), *speeds, decibels(each.psnr), decibels(each.worst_frame.psnr)))
         return rows

@@ -17,14 +17,14 @@ _MOST_LABELS = 12
 _SMALL_SIDE = 256  # Up to here, every frame is stored without loss and shown with sharp pixels.
 
 
-class Clip(NamedTuple):
+class Player(NamedTuple):
     frames: list[dict[str, Any]]  # each with a label, and the dense, patched and difference pictures
     opening: int
     top: float  # the difference that has the brightest colour
     is_small: bool
 
 
-def encode_clip(dense: np.ndarray, patched: np.ndarray, scores: np.ndarray) -> Clip:
+def build_player(dense: np.ndarray, patched: np.ndarray, scores: np.ndarray) -> Player:
     worst, is_small = int(scores.argmin()), max(dense.shape[1:3]) <= _SMALL_SIDE
 
     def difference(frame: int) -> np.ndarray:
@@ -39,7 +39,7 @@ def encode_clip(dense: np.ndarray, patched: np.ndarray, scores: np.ndarray) -> C
 
     shown = sorted({*spread(range(len(dense)), MOST_FRAMES), worst})
     frames = [{"label": f"frame {n} · {decibels(scores[n])}", "pictures": views(n)} for n in shown]
-    return Clip(frames, shown.index(worst), top, is_small)
+    return Player(frames, shown.index(worst), top, is_small)
 
 
 def render_page(**contents: Any) -> str:

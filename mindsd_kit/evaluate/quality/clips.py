@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.evaluate.fidelity import psnr
 from mindsd_kit.evaluate.quality.curves import ADAPTIVE, RAINFUSION, UNPROTECTED, Point, rainfusion_at
-from mindsd_kit.evaluate.runner import Generation, Runner
+from mindsd_kit.evaluate.runner import Runner, TimedRun
 from mindsd_kit.generation.pipeline_call import PipelineCall
 
 _PRESETS = ("quality", "balanced", "fast", "rainfusion")
@@ -24,7 +24,7 @@ class Outcome:
     lowest_psnr: float
 
 
-def score(result: Generation, dense: Generation) -> float:
+def score(result: TimedRun, dense: TimedRun) -> float:
     return min(psnr(result.pixels, dense.pixels), _PSNR_CEILING)
 
 
@@ -43,13 +43,13 @@ def contenders(points: Sequence[Point]) -> dict[str, Config]:
 
 
 def measure(runner: Runner, calls: Sequence[PipelineCall], configs: Mapping[str, Config]) -> list[Outcome]:
-    def generate(call: PipelineCall, config: Config | None) -> Generation:
+    def generate(call: PipelineCall, config: Config | None) -> TimedRun:
         with contextlib.nullcontext() if config is None else runner.patched(config):
             return runner.generate(call)
 
     for config in (None, *configs.values()):
         with contextlib.nullcontext() if config is None else runner.patched(load_config(config, dense_first_steps=0)):
-            runner.rehearse(calls[0], passes=1)
+            runner.warm_up(calls[0], passes=1)
     dense_seconds, seconds = 0.0, dict.fromkeys(configs, 0.0)
     scores: dict[str, list[float]] = {name: [] for name in configs}
     for call in calls:

@@ -11,7 +11,7 @@ from mindsd_kit.config.yaml_file import yaml_text
 from mindsd_kit.evaluate.pass_times import spread_warning
 from mindsd_kit.evaluate.tune.search import LEAST_SPEED_UP, Outcome, Search, Trial, speed_up
 from mindsd_kit.evaluate.tune.space import Point
-from mindsd_kit.evaluate.wording import counted, decibels, factors, json_ready, one_line, table
+from mindsd_kit.evaluate.wording import closeness, counted, decibels, factors, json_ready, one_line, table
 from mindsd_kit.generation.io.output_files import save_text
 
 _MEANINGS = {
@@ -31,15 +31,18 @@ def explain(search: Search, winner: Point, target: float) -> Iterator[str]:
     compared = [trial for trial in search.trials if trial.call == search.hardest and trial.psnr < math.inf]
     own = next(trial for trial in compared if trial.point == winner)
     bar = min(search.bar, own.psnr)
-    margin = f", {bar - target:.1f} dB above the target since calls differ" * (bar > target + 0.05)
-    tried = counted(len(compared), "config")
-    yield f"of {tried} tried on call {search.hardest}, the fastest that reached {bar:.1f} dB{margin}"
+    yield (
+        f"Of {counted(len(compared), 'config')} tried on example {search.hardest + 1}, the hardest, "
+        f"this is the fastest that reached {bar:.1f} dB."
+    )
+    if bar > target + 0.05:
+        yield f"That is {bar - target:.1f} dB above the target, as a margin for other prompts."
     faster = max((trial for trial in compared if trial.seconds < own.seconds), key=lambda t: t.psnr, default=None)
     closer = min((t for t in compared if t.psnr > own.psnr and t.seconds > 0), key=lambda t: t.seconds, default=None)
-    for name, trial in (("it", own), ("the best faster one", faster), ("the fastest better one", closer)):
+    for name, trial in (("It", own), ("The best faster config", faster), ("The fastest better config", closer)):
         if trial is not None:
             settings = f" ({trial.point})" * (trial is not own)
-            yield f"there {name} gave {decibels(trial.psnr)} in {trial.seconds:.2f} s{settings}"
+            yield f"{name} gave {decibels(trial.psnr)} there, in {trial.seconds:.2f} s{settings}."
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,7 @@ class Tuning:
     def _verdict(self) -> str:
         target = f"{self.target:g} dB"
         if self.outcome == "met":
-            return f"The target of {target} is met, at {self.speed_up:.2f}× the speed of dense denoising."
+            return f"The target of {target} is met, and denoising is {self.speed_up:.2f}× as fast as the original."
         if self.outcome == "missed":
             lowest = [min(trial.psnr for trial in self._trials_of(each.point)) for each in self._trials]
             best = max(score for score in lowest if score < math.inf)
@@ -127,8 +130,8 @@ class Tuning:
             )
         if self.outcome == "unconfirmed":
             return (
-                f"The target of {target} is not met: some faster configs reached it on a few calls, but none passed "
-                "a check on held-out calls. Lower the target, or raise the budget."
+                f"The target of {target} is not met: some faster configs reached it during the search, but none did "
+                "on new examples. Lower the target, or raise the budget."
             )
         if all(trial.psnr == math.inf for trial in self._trials):
             return "Nothing is faster than dense: no config skipped anything. Tune at a larger size or with more steps."
@@ -138,15 +141,17 @@ class Tuning:
         )
 
     def _rows(self) -> Iterator[tuple[str, str]]:
+        if self._trials:
+            yield "target", f"A PSNR of {self.target:g} dB against the original. {closeness(self.target)}"
         yield from (("why" * (index == 0), reason) for index, reason in enumerate(self.reasons))
         if self.speed_up_range:
-            yield "speed-up's spread", factors(*self.speed_up_range)
-        for label, is_check in (("search", False), ("held-out check", True)):
+            yield "likely speed-up", factors(*self.speed_up_range)
+        for label, is_check in (("during the search", False), ("on new examples", True)):
             if scores := [trial.psnr for trial in self._trials_of(self._winner) if trial.is_check == is_check]:
-                yield label, f"{decibels(min(scores))} or more on {counted(len(scores), 'call')}"
+                yield label, f"{decibels(min(scores))} or more on {counted(len(scores), 'example')}"
         if failed := sum(trial.is_check and trial.psnr < self.target for trial in self._trials):
-            yield "failed checks", f"{counted(failed, 'earlier config')} fell short on a held-out call"
-        yield "generations", f"{self.generations} of {self.budget}"
+            yield "failed checks", f"{counted(failed, 'earlier config')} fell short on a new example"
+        yield "generations", f"{self.generations} of the {self.budget} allowed"
         yield from (("warning", warning) for warning in self.warnings)
         yield from (("note", note) for note in self.notes)
 
@@ -159,7 +164,7 @@ class Tuning:
         ]
         for trial in sorted(self._trials_of(self._winner), key=lambda trial: trial.call):
             call = ", ".join(f"{name}={one_line(value, 60)}" for name, value in self._calls[trial.call].items())
-            lines.append(f"  {'check ' if trial.is_check else 'search'}  {decibels(trial.psnr)}  {call}")
+            lines.append(f"  example {trial.call + 1}{', new' * trial.is_check}: {decibels(trial.psnr)} with {call}")
         lines.append("Other prompts may fall short. Tune again for another model, size, step count or device.")
         return (f"# {one_line(line)}" for line in lines)
 

@@ -121,7 +121,7 @@ class Search:
         if not self._leaders():
             self._bisect(self._space.last_resort())
         climbed = set()
-        # The fastest with dense attention would hide sparse ones that are a few rungs from overtaking it.
+        # The fastest with dense attention would hide sparse ones that are a few levels from overtaking it.
         while tops := [trial.point for trial in self._leaders() if trial.point not in climbed]:
             climbed.add(tops[0])
             for ladder in self._space.ladders_from(tops[0]):
@@ -137,16 +137,16 @@ class Search:
         return sorted((min(group, key=seconds) for group in groups if group), key=seconds)
 
     def _bisect(self, ladder: list[Point], first: int | None = None) -> None:
-        """Runs the boldest rung that passes."""
+        """Runs the highest level that passes."""
         low, high = 0, len(ladder)
         while low < high and self._left() > self._reserve:
             middle, first = (low + high) // 2 if first is None else first, None
             low, high = (middle + 1, high) if self._passes(ladder[middle]) else (low, middle)
 
     def _passes(self, point: Point) -> bool:
-        boldness = self._space.boldness
+        aggressiveness = self._space.aggressiveness
         failed = (trial.point for trial in self._compared() if trial.psnr < self.bar)
-        if any(all(map(operator.le, boldness(other), boldness(point))) for other in failed):
+        if any(all(map(operator.le, aggressiveness(other), aggressiveness(point))) for other in failed):
             return False
         return self._try(point, self.hardest).psnr >= self.bar
 

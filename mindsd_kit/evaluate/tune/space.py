@@ -1,4 +1,4 @@
-"""The configs that `tune` chooses among, as ladders that rise from gentle to bold."""
+"""The configs that `tune` chooses among, as ladders that rise from cautious to aggressive."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mindsd_kit.config import Config, load_config
 
 Amount = int | str  # a count, or a percentage
-Rung = dict[str, Any]  # fields of a Point
+Level = dict[str, Any]  # fields of a Point
 
 _MAX_ERRORS = (0.02, 0.035, 0.05, 0.07, 0.1, 0.14, 0.2, 0.3, None)
 _SPARSITIES = (0.7, 0.8, 0.8, 0.8, 0.8, 0.9, 0.9, 0.95, 0.95)  # the cap that goes with each limit
@@ -36,16 +36,17 @@ class Point(NamedTuple):
     precision: str = "full"
 
     def __str__(self) -> str:
-        sparse = (
-            f"max_error {'off' if self.max_error is None else self.max_error}, sparsity {self.sparsity:g}, "
-            f"dense steps {self.dense_first_steps}+{self.dense_last_steps}, dense layers {self.dense_first_layers}"
-        )
-        return (
-            (sparse if self.sparsity else "dense")
-            + ("" if self.cache is None else f", cache {self.cache:g}")
-            + ("" if self.cache_budget is None else f", cache budget {self.cache_budget:.0%}")
-            + f", precision {self.precision}" * (self.precision != "full")
-        )
+        parts = ["full attention"]
+        if self.sparsity:
+            parts = [f"sparsity {self.sparsity:g}", f"max_error {'off' if self.max_error is None else self.max_error}"]
+            parts += [f"{key} {amount}" for key, amount in self._asdict().items() if "dense" in key and amount]
+        if self.cache is not None:
+            parts.append(f"cache threshold {self.cache:g}")
+        if self.cache_budget is not None:
+            parts.append(f"cache budget {self.cache_budget:.0%}")
+        if self.precision != "full":
+            parts.append(f"precision {self.precision}")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)
@@ -65,12 +66,12 @@ class Space:
         return self._plain(Point(*sparse, *gate, base.precision if self.has_8bit else "full"))
 
     @cached_property
-    def axes(self) -> dict[str, list[Rung]]:
-        """The rungs of each setting, with the start's among them."""
+    def axes(self) -> dict[str, list[Level]]:
+        """The levels of each setting, with the start's among them."""
         start = self.start
         gate, values = ("cache_budget", _BUDGETS) if start.cache is None else ("cache", _THRESHOLDS)
         pairs = (*zip(_MAX_ERRORS, _SPARSITIES, strict=True), start[:2])
-        axes: dict[str, list[Rung]] = {
+        axes: dict[str, list[Level]] = {
             "strength": [{"max_error": e, "sparsity": s} for e, s in pairs if s and self.layers]
         }
         for name, amounts, matters in (
@@ -81,34 +82,36 @@ class Space:
             ("dense_last_steps", _LAST_STEPS, self.steps and self.layers),
         ):
             axes[name] = [{name: amount} for amount in (*amounts, getattr(start, name)) if matters]
-        # Amounts that come to the same count make one rung.
-        ranked = {name: {self._rank(rung): rung for rung in rungs} for name, rungs in axes.items() if rungs}
-        return {name: [rungs[rank] for rank in sorted(rungs)] for name, rungs in ranked.items()}
+        # Amounts that come to the same count make one level.
+        ranked = {name: {self._rank(level): level for level in levels} for name, levels in axes.items() if levels}
+        return {name: [levels[rank] for rank in sorted(levels)] for name, levels in ranked.items()}
 
     def first_ladders(self) -> Iterator[list[Point]]:
         """The main settings rising together; then the cache alone, which wins where sparse attention gains nothing."""
-        main = [rungs for name, rungs in self.axes.items() if name not in ("dense_first_layers", "dense_last_steps")]
-        rises = sorted((n / (len(rungs) - 1), axis, n) for axis, rungs in enumerate(main) for n in range(1, len(rungs)))
-        gentlest = self.start._replace(**ChainMap(*(rungs[0] for rungs in main)))
-        rungs = (main[axis][n] for _, axis, n in rises)
-        yield self._ladder(itertools.accumulate(rungs, lambda point, rung: point._replace(**rung), initial=gentlest))
-        yield self._ladder(Point(**rung) for name in ("cache", "cache_budget") for rung in self.axes.get(name, ()))
+        main = [levels for name, levels in self.axes.items() if name not in ("dense_first_layers", "dense_last_steps")]
+        rises = sorted(
+            (n / (len(levels) - 1), axis, n) for axis, levels in enumerate(main) for n in range(1, len(levels))
+        )
+        safest = self.start._replace(**ChainMap(*(levels[0] for levels in main)))
+        levels = (main[axis][n] for _, axis, n in rises)
+        yield self._ladder(itertools.accumulate(levels, lambda point, level: point._replace(**level), initial=safest))
+        yield self._ladder(Point(**level) for name in ("cache", "cache_budget") for level in self.axes.get(name, ()))
 
     def last_resort(self) -> list[Point]:
-        """Every setting at its gentlest."""
-        return self._ladder([Point(**ChainMap(*(rungs[0] for rungs in self.axes.values())))])
+        """Every setting at its most cautious."""
+        return self._ladder([Point(**ChainMap(*(levels[0] for levels in self.axes.values())))])
 
     def ladders_from(self, point: Point) -> Iterator[list[Point]]:
-        """Each makes one setting bolder: first as the others stand, then with one of them a rung gentler, or two."""
+        """Each raises one setting: first as the others stand, then with one of them one or two levels lower."""
         for back, eased, raised in itertools.product(range(3), self.axes, self.axes):
-            gentler = [rung for rung in self.axes[eased] if self._rank(rung, point) < self.boldness(point)]
-            if (eased == raised) == (back == 0) and back <= len(gentler):
-                foot = point._replace(**gentler[-back]) if back else point
-                bolder = (rung for rung in self.axes[raised] if self._rank(rung, point) > self.boldness(point))
-                yield self._ladder(foot._replace(**rung) for rung in bolder)
+            lower = [level for level in self.axes[eased] if self._rank(level, point) < self.aggressiveness(point)]
+            if (eased == raised) == (back == 0) and back <= len(lower):
+                foot = point._replace(**lower[-back]) if back else point
+                higher = (level for level in self.axes[raised] if self._rank(level, point) > self.aggressiveness(point))
+                yield self._ladder(foot._replace(**level) for level in higher)
 
-    def boldness(self, point: Point) -> tuple[float, ...]:
-        """A point that is nowhere bolder than another stays at least as close to the dense result."""
+    def aggressiveness(self, point: Point) -> tuple[float, ...]:
+        """A point that is nowhere more aggressive than another stays at least as close to the dense result."""
         limit = math.inf if point.max_error is None else point.max_error
         sparse = (limit, point.sparsity, *(1 - share for share in self.dense_shares(point)))
         others = (point.cache or 0, -(point.cache_budget or 2), point.precision != "full")
@@ -131,8 +134,8 @@ class Space:
         dense = {} if point.sparsity else {"method": "dense", "options": {}, "rules": (), "sparsity": Config().sparsity}
         return load_config(self.base, **{**keys, **dense})
 
-    def _rank(self, rung: Rung, point: Point = Point(sparsity=1)) -> tuple[float, ...]:  # noqa: B008
-        return self.boldness(point._replace(**rung))
+    def _rank(self, level: Level, point: Point = Point(sparsity=1)) -> tuple[float, ...]:  # noqa: B008
+        return self.aggressiveness(point._replace(**level))
 
     def _ladder(self, points: Iterable[Point]) -> list[Point]:
         return [point for point in dict.fromkeys(map(self._plain, points)) if point != Point()]

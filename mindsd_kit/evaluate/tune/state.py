@@ -37,7 +37,7 @@ class _Saved(BaseModel):
     identity: dict[str, str]
     target: float
     measurements: dict[str, _Entry] = {}
-    inherited: list[str] | None = None  # what 0.1.0, whose search took another path, has measured
+    inherited: list[str] | None = None  # measured by a search that took another path, so they are tried first
 
 
 class State:
@@ -78,13 +78,12 @@ class State:
                 f"since the search in {self._folder} began, the {' and the '.join(foreign)} changed; "
                 f"undo that, or delete the folder {self._folder} to start again"
             )
-        saved.measurements = earlier.measurements
-        saved.inherited = list(earlier.measurements) if earlier.inherited is None else earlier.inherited
+        saved.measurements, saved.inherited = earlier.measurements, earlier.inherited
         self.news.append(f"Resuming after {counted(len(saved.measurements), 'generation')}, from {self._folder}")
         if earlier.target != saved.target:
             self.news.append(f"The target was {earlier.target:g} dB, so the search starts over, and reuses what fits")
         if MACHINE in changed:
-            self.news.append(f"The {MACHINE} changed, so the saved PSNRs only guide the search, which times again")
+            self.news.append(f"The {MACHINE} changed, so the search keeps the saved PSNRs, and times again")
             for entry in saved.measurements.values():
                 entry.seconds = None
 
@@ -134,13 +133,20 @@ def discard(folder: Path) -> None:
 
 
 def _name(call: str, point: Point | None) -> str:
-    """0.1.0's points ended before the cache's budget."""
-    return f"{call} {point and (point[:6] if point[6:] == Point()[6:] else tuple(point))}"
+    return f"{call} {point and tuple(point)}"
 
 
 def _point(name: str) -> Point | None:
     fields = ast.literal_eval(name.partition(" ")[2])
     return fields and TypeAdapter(Point).validate_python(fields)
+
+
+def _migrated(saved: _Saved) -> _Saved:
+    """Earlier releases left the last fields of a point out, and the first of them recorded no `inherited`."""
+    names = {name: _name(name.partition(" ")[0], _point(name)) for name in saved.measurements}
+    saved.inherited = [names[name] for name in (names if saved.inherited is None else saved.inherited)]
+    saved.measurements = {names[name]: entry for name, entry in saved.measurements.items()}
+    return saved
 
 
 def _read(folder: Path) -> _Saved:
@@ -150,10 +156,7 @@ def _read(folder: Path) -> _Saved:
     try:
         data = json.loads(text)
         if (version := data["version"]) == VERSION:
-            saved = _Saved.model_validate(data)
-            for name in saved.measurements:
-                _point(name)
-            return saved
+            return _migrated(_Saved.model_validate(data))
     except (ValueError, SyntaxError, KeyError, TypeError, RecursionError):
         raise ArgumentError(f"{folder / _INDEX} is damaged; {start_again}") from None
     raise ArgumentError(

@@ -10,7 +10,7 @@ from mindsd_kit.config import Config, load_config
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.evaluate import fidelity
 from mindsd_kit.evaluate.pass_times import Passes, estimate
-from mindsd_kit.evaluate.runner import Generation, Runner, require_finite
+from mindsd_kit.evaluate.runner import Runner, TimedRun, require_finite
 from mindsd_kit.evaluate.tune.calls import name_of
 from mindsd_kit.evaluate.tune.search import Measurement
 from mindsd_kit.evaluate.tune.space import Point, Space
@@ -30,7 +30,7 @@ def find_space(runner: Runner, base: Config, calls: list[PipelineCall]) -> tuple
     with runner.patched(load_config(base, **_NOTHING_DENSE, cache=None, rules=(), precision=precision)) as patch:
         patch.listener = lambda call: layers.append(call.layer.total or 1)
         for call in calls:
-            runner.rehearse(call, passes=0 if layers else 1)
+            runner.warm_up(call, passes=0 if layers else 1)
         report, steps = patch.report(), patch.step.total if patch.step else None
     cache, no_cache = base.cache.model_dump() if base.cache else {"method": "replay"}, None
     try:
@@ -42,7 +42,7 @@ def find_space(runner: Runner, base: Config, calls: list[PipelineCall]) -> tuple
     has_8bit = report.precision != "full"
     notes = [
         *report.notes,
-        *[f"no call can be sparse, because of: {', '.join(report.dense_calls)}"] * (not layers),
+        *[f"attention cannot be sparse here, because of: {', '.join(report.dense_calls)}"] * (not layers),
         *[f"the cache was not searched ({no_cache})"] * bool(no_cache),
         *["the precision was not searched (no kernel gains by 8 bits here)"] * (not has_8bit),
     ]
@@ -81,9 +81,9 @@ class Trials:
         self._done[number, point] = measurement
         dense_seconds = self._done[number, None].seconds
         gain = "not timed" if math.isnan(measurement.seconds) else f"{dense_seconds / measurement.seconds:.2f}×"
-        found = f"dense: {dense_seconds:.1f} s" if point is None else f"{point}: {decibels(measurement.psnr)}, {gain}"
-        stage = "check" if is_check else "search"
-        self._progress(f"[{len(self._done)}/{self._budget}] {stage}, call {number}, {found} ({remark})")
+        found = f"{point}: {decibels(measurement.psnr)}, {gain}" if point else f"original: {dense_seconds:.1f} s"
+        stage = "Checking" if is_check else "Searching"
+        self._progress(f"[{len(self._done)}/{self._budget}] {stage} on example {number + 1}, {found} ({remark})")
         return measurement
 
     def _dense(self, call: PipelineCall) -> Measurement:
@@ -100,13 +100,13 @@ class Trials:
         patched = self._generate(call, point)
         return _measurement(fidelity.psnr(patched.pixels, reference), patched, [])
 
-    def _generate(self, call: PipelineCall, point: Point) -> Generation:
+    def _generate(self, call: PipelineCall, point: Point) -> TimedRun:
         # Kernels are compiled for each size and kind of config, and a short schedule has too few passes to hide it.
         size = [(name, value) for name, value in call.summary().items() if name != "seed" and type(value) is not str]
         kind = (*size, point.sparsity > 0, point.max_error is None, point.cache, point.precision, point == Point())
         if kind not in self._warm:
             with self._under(point._replace(dense_first_steps=0, dense_last_steps=0)):
-                passes = self._runner.rehearse(call)
+                passes = self._runner.warm_up(call)
             self._dense_passes += [passes] * (point == Point())
             self._warm.add(kind)
         with self._under(point):
@@ -116,6 +116,6 @@ class Trials:
         return contextlib.nullcontext() if point == Point() else self._runner.patched(self._space.config(point))
 
 
-def _measurement(psnr: float, generation: Generation, other_times: list[Passes]) -> Measurement:
+def _measurement(psnr: float, generation: TimedRun, other_times: list[Passes]) -> Measurement:
     seconds, low, high = estimate(generation.passes, generation.seconds.denoising, other_times)
     return Measurement(psnr, seconds, (low / seconds, high / seconds))

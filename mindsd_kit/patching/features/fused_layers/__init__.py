@@ -42,7 +42,7 @@ class FusedLayers(Feature):
             engine = Engine(self.config)  # It raises under `strict`, and leaves the report alone.
             for swap in _SWAPS:
                 for module in swap.find(model):
-                    swap.rehearse(module, like, shape.head_size, engine.note_fallback)
+                    swap.warm_up(module, like, shape.head_size, engine.note_fallback)
 
     def report(self, generation: Generation, report: Report) -> Report:
         used = [(swap.name, len(generation.records.get((self.patched, swap.name), ()))) for swap in _SWAPS]

@@ -17,7 +17,7 @@ class Swap(NamedTuple):
     find: Callable[[torch.nn.Module], Iterable[torch.nn.Module]]
     methods: Methods
     # (a module, the model's dtype and device, head size, on_fallback): makes one small call such as the module's
-    rehearse: Callable[[Any, dict[str, Any], int, Callable[[str], None]], object]
+    warm_up: Callable[[Any, dict[str, Any], int, Callable[[str], None]], object]
 
 
 def stock_name(owner: object) -> str | None:
