@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -70,23 +70,16 @@ def preferred_backend(requested: str, device: torch.device | None) -> str:
 
 
 class KernelFault(BackendError):
-    """A named back end's kernel has failed, which is more than a limit."""
+    """The device's kernels have failed on a call. Under `backend: auto` the caller catches this, and runs dense."""
 
-    fallback = ""  # what `auto` would have said
-
-
-def refused(backend: str, reason: str) -> BackendError:
-    """The error for a named back end."""
-    message = f"backend={backend!r} cannot run this call: {reason}. backend='auto' falls back"
-    if reason not in first_use.faults():
-        return BackendLimitError(message)
-    error = KernelFault(message)
-    error.fallback = _fallback(backend, reason)
-    return error
+    def __init__(self, message: str, fallback: str = "") -> None:
+        super().__init__(message)
+        self.fallback = fallback or message  # the reason that `auto` gives
 
 
-def _fallback(backend: str, reason: str) -> str:
-    return f"the {backend} back end cannot run: {reason}"
+def refuse_reference(reason: str) -> None:
+    """The `on_fallback` of a sparse call on an accelerator, where plain torch is far slower than dense attention."""
+    raise KernelFault(reason)
 
 
 class Operator(Generic[Result]):
@@ -97,15 +90,14 @@ class Operator(Generic[Result]):
     Args:
         reference: runs any call on any device.
         kernels: the fastest first.
-        variant: from a call's arguments, what besides device and dtype needs a check of its own. The head size
-            comes first.
+        variant: from a call's arguments, what needs a first-use check of its own.
     """
 
     def __init__(
         self,
         reference: Kernel[Result],
         kernels: Sequence[Kernel[Result]],
-        variant: Callable[..., tuple[Hashable, ...]] = lambda x, *_: (x.shape[-1],),
+        variant: Callable[..., first_use.Variant] = lambda x, *_: (x.shape[-1],),
     ) -> None:
         self.reference, self.kernels, self.variant = reference, list(kernels), variant
 
@@ -141,9 +133,11 @@ class Operator(Generic[Result]):
             if reasons and reasons[-1] in first_use.faults():  # A mere limit of a faster kernel is not worth a word.
                 announce_fallback(reasons[-1])
             yield Choice(kernel)
-        if reasons and requested != "auto":
-            raise refused(backend, reasons[-1])
-        yield Choice(self.reference, _fallback(backend, reasons[-1]) if reasons else None)
+        fallback = f"the {backend} back end cannot run: {reasons[-1]}" if reasons else None
+        if fallback and requested != "auto":
+            message = f"backend={backend!r} cannot run this call: {reasons[-1]}. backend='auto' falls back"
+            raise KernelFault(message, fallback) if reasons[-1] in first_use.faults() else BackendLimitError(message)
+        yield Choice(self.reference, fallback)
 
     def _fault(self, kernel: Kernel[Result], arguments: tuple[Any, ...]) -> str | None:
         if (case := kernel.case) is None or arguments[0].is_meta:  # Meta tensors only count what would run.

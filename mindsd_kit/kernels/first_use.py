@@ -10,20 +10,25 @@ from typing import Any
 
 import torch
 
+from mindsd_kit.errors import BackendError, MindsdError
 from mindsd_kit.upstream import is_fake
 
-Key = tuple[str, torch.device, torch.dtype, tuple[Hashable, ...]]
+Variant = tuple[Hashable, ...]  # what besides device and dtype makes a call run other code; the head size comes first
+Key = tuple[str, torch.device, torch.dtype, Variant]
 # A kernel's result and the right one, and a limit on their relative difference if the dtype's does not suit.
 Comparison = tuple[torch.Tensor, torch.Tensor] | tuple[torch.Tensor, torch.Tensor, float]
 
 # Far above rounding, and far below the effect of a wrong mask, scale or offset.
 _LIMITS = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LONGEST_PAUSE = 4096  # calls
+# torch_npu raises an error of its task queue once, in these words, and from then on drops every operator.
+_QUEUE_ERRORS = ("The Inner error is reported as above", "process exits for this inner error")
 
 _verdicts: dict[Key, str | None] = {}
 _failures: Counter[Key] = Counter()  # exceptions in a row
 _pauses: dict[Key, int] = {}  # calls to refuse before the next try
 _faults: dict[str, None] = {}  # an ordered set
+_stopped: dict[torch.device, str] = {}  # devices that compute nothing any more, and why
 
 
 class Sampler:
@@ -47,9 +52,11 @@ class Sampler:
 
 
 def fault(
-    kernel: str, like: torch.Tensor, variant: tuple[Hashable, ...], case: Callable[[Sampler], Sequence[Comparison]]
+    kernel: str, like: torch.Tensor, variant: Variant, case: Callable[[Sampler], Sequence[Comparison]]
 ) -> str | None:
     """What is wrong with the kernel for this device, dtype and variant. None if it can be trusted."""
+    if like.device in _stopped:
+        raise BackendError(_stopped[like.device])
     key = (kernel, like.device, like.dtype, variant)
     if _pauses.get(key):
         _pauses[key] -= 1
@@ -68,7 +75,7 @@ def fault(
 
 
 @contextlib.contextmanager
-def watched(kernel: str, like: torch.Tensor, variant: tuple[Hashable, ...]) -> Iterator[list[str]]:
+def watched(kernel: str, like: torch.Tensor, variant: Variant) -> Iterator[list[str]]:
     """Swallows an exception from a kernel that had passed, and records it as its fault, also in the yielded list."""
     key = (kernel, like.device, like.dtype, variant)
     raised: list[str] = []
@@ -86,7 +93,7 @@ def faults() -> list[str]:
 
 
 def forget() -> None:
-    for record in (_verdicts, _failures, _pauses, _faults):
+    for record in (_verdicts, _failures, _pauses, _faults, _stopped):
         record.clear()
 
 
@@ -102,8 +109,14 @@ def describe(error: Exception) -> str:
 
 
 def _pause(key: Key, what: str, error: Exception) -> str:
-    if is_out_of_memory(error):
-        raise error  # It says nothing about the kernel, and the fallback would need more.
+    if isinstance(error, MindsdError) or is_out_of_memory(error):
+        raise error  # Neither says anything about this kernel. Ours come from another operator that it calls.
+    if any(words in str(error) for words in _QUEUE_ERRORS):
+        _stopped[key[1]] = (
+            f"{key[1]} computes nothing more in this process, because torch_npu's task queue has failed: "
+            f"{describe(error)}. Start again with TASK_QUEUE_ENABLE=1, under which a refused call can fall back"
+        )
+        raise BackendError(_stopped[key[1]]) from error
     _pauses[key] = min(4 ** _failures[key] - 1, _LONGEST_PAUSE)
     _failures[key] += 1
     _verdicts[key] = message = _blame(key, f"{what}: {describe(error)}")

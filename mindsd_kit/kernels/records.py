@@ -12,6 +12,7 @@ from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel
 from mindsd_kit.kernels.first_use import Comparison, Sampler
 from mindsd_kit.kernels.ordering import without_autocast
+from mindsd_kit.plan import BlockPlan
 
 Case = Callable[..., list[Comparison]]
 _MAX_HEAD_SIZE = 256
@@ -54,6 +55,11 @@ def npu_kernel(run: Callable[..., Any], case: Case, limit: Callable[..., str | N
 
 def head_size_limit(x: torch.Tensor, *_: object) -> str | None:
     return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {x.shape[3]}" if x.shape[3] > _MAX_HEAD_SIZE else None
+
+
+def key_order_type(plan: BlockPlan) -> torch.dtype:
+    """Triton compiles a kernel for each, so it is part of an operator's variant."""
+    return torch.int64 if plan.key_order is None else plan.key_order.dtype
 
 
 def like_reference(reference: Callable[..., Any], example: Callable[..., tuple[Any, ...]], limit: float) -> Case:

@@ -9,7 +9,7 @@ from mindsd_kit.config.schema import PRECISIONS
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import choose_attention, working_precision
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
-from mindsd_kit.kernels.dispatch import Route, announce_fallback
+from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback, refuse_reference
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.sparse.methods.table import check_settings, plan_blocks
 from mindsd_kit.sparse.planning.error_limit import check_output
@@ -38,7 +38,7 @@ def sparse_attention(
 
     Args:
         q, k, v: in `layout`, BNSD or BSND. `k` and `v` may have fewer heads than `q`.
-        grid: (frames, height, width) or (height, width) of the picture tokens, the last varying fastest.
+        grid: (frames, height, width) or (height, width) of the image or video tokens, the last varying fastest.
         sparsity: the share of unprotected key blocks that each query block skips.
         method, options: how blocks are chosen, and that method's own settings.
         max_error: a limit on each head's estimated relative error. A head that would exceed it skips less
@@ -57,21 +57,24 @@ def sparse_attention(
     arguments.check_choice("precision", precision, PRECISIONS)
     tokens = arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
     scale = arguments.softmax_scale(scale, q.shape[3])
-    precision = working_precision(precision, backend, q, k, v)
-    # On an accelerator without a usable kernel, plain torch would lose to the fused dense one.
-    checkable = q.device.type != "cpu" and not torch.compiler.is_compiling()
-    if checkable and (reason := choose_attention(backend, q, k, v, precision).fallback):
-        check_settings(method, options, sparsity, max_error)
-        announce_fallback(reason)
-        return from_bnsd(padded_dense_attention(q, k, v, scale, key_mask), layout)
+    check_settings(method, options, sparsity, max_error)
+
+    def attend() -> torch.Tensor:
+        settled = working_precision(precision, backend, q, k, v)
+        route = Route(backend, announce_fallback if q.is_cpu else refuse_reference)
+        try:
+            kernel, fallback = choose_attention(backend, q, k, v, settled)
+            if fallback:
+                route.on_fallback(fallback)
+            settings = method, q, k, tokens, sparsity, options, scale
+            plan = plan_blocks(*settings, v=v, max_error=max_error, precision=settled, **route._asdict())
+            out = execute(q, k, v, plan, scale, backend if q.is_cpu else kernel.backend)[0]
+            return out if max_error is None else check_output(route, q, k, v, out, plan, scale, max_error)[0]
+        except KernelFault as fault:
+            if backend != "auto":
+                raise
+            announce_fallback(fault.fallback)
+        return padded_dense_attention(q, k, v, scale, key_mask)
+
     # Planning has hundreds of small steps, which would take long to compile for each length.
-    planner, checker = plan_blocks, check_output
-    if torch.compiler.is_compiling():
-        planner, checker = torch.compiler.disable(planner), torch.compiler.disable(checker)
-    plan = planner(
-        method, q, k, tokens, sparsity, options, scale, v=v, max_error=max_error, backend=backend, precision=precision
-    )
-    out = execute(q, k, v, plan, scale, backend)[0]
-    if max_error is not None:
-        out = checker(Route(backend), q, k, v, out, plan, scale, max_error)[0]
-    return from_bnsd(out, layout)
+    return from_bnsd(torch.compiler.disable(attend)() if torch.compiler.is_compiling() else attend(), layout)

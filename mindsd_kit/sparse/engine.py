@@ -13,7 +13,7 @@ from mindsd_kit.errors import FallbackError
 from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for, working_precision
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
-from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback
+from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback, refuse_reference
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse import schedule
@@ -135,7 +135,8 @@ class Engine:
         if layout.length < self._min_tokens(traits, settings):
             self._count_dense(layer, "min_tokens")
             return None
-        means = Means(Route(self.config.backend, self.note_fallback), kernel.backend, traits, precision)
+        planning = Route(self.config.backend, self.note_fallback if q.is_cpu else refuse_reference)
+        means = Means(planning, kernel.backend, traits, precision)
         try:
             outcome = attend_sparsely(q, k, v, layout, scale, layer, settings, means, self._memory)
         except KernelFault as fault:
@@ -164,7 +165,7 @@ class Engine:
         if q.device.type != "npu" and not takes_over(q, k, v, key_mask is not None, precision, options["backend"]):
             return None
         self._tally.precisions[precision] += 1
-        return padded_dense_attention(q, k, v, scale, key_mask, precision=precision, **options)
+        return padded_dense_attention(q, k, v, scale, key_mask, precision=self.config.precision, **options)
 
     def fall_back(self, layer: Layer, reason: str) -> None:
         """Count a dense call that the config did not ask for."""

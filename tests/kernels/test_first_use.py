@@ -2,11 +2,13 @@
 
 import types
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from mindsd_kit import SparseAttention, layers
+from mindsd_kit.errors import BackendError
 from mindsd_kit.kernels import first_use
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.case import ragged_plans
@@ -97,6 +99,16 @@ def test_running_out_of_memory_is_the_callers_to_handle_and_no_fault(kernel, err
         assert caught.value is error
     attend("cpu")
     assert not first_use.faults()
+
+
+@pytest.mark.parametrize("in_the_check", [False, True])
+def test_an_error_of_ascends_task_queue_ends_all_work_on_the_device(kernel, in_the_check):
+    """torch_npu drops every later operator, so whatever ran in the kernel's place would return garbage."""
+    error = RuntimeError("The Inner error is reported as above. The process exits for this inner error")
+    kernel.spoil = mock.Mock(side_effect=[error]) if in_the_check else fail_with(error)
+    for _ in range(3):
+        with pytest.raises(BackendError, match="TASK_QUEUE_ENABLE=1"):
+            attend()
 
 
 def test_a_kernel_that_keeps_raising_is_tried_ever_more_rarely_until_it_works(kernel):

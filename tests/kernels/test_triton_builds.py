@@ -89,9 +89,9 @@ def test_compiles_and_fits(architecture):
         pytest.param({"rules": [{"layers": 1, "method": "window"}]}, "0", ["Hunyuan", "FLUX"], marks=pytest.mark.full),
     ],
 )
-def test_after_warmup_triton_has_nothing_new_to_compile(config, gluon, names, monkeypatch):
+def test_warmup_compiles_and_checks_every_binary_of_a_real_call(config, gluon, names, monkeypatch):
     monkeypatch.setenv(GLUON_VARIABLE, gluon)
     for model, kernels in in_compiling_process(after_warm_up, config, names).items():
         attention = "hopper_attention" if gluon == "1" else "portable_attention"
         assert (attention in kernels["launched"]) == ("4096 tokens" not in model), model  # That stays with SDPA.
-        assert kernels["new"] == [], model
+        assert (kernels["new"], kernels["unchecked"]) == ([], []), model

@@ -12,7 +12,7 @@ from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import choose_attention, settled_precision
 from mindsd_kit.kernels.dense import npu, reference
-from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, Operator, announce_fallback, preferred_backend
+from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, KernelFault, Operator, announce_fallback, preferred_backend
 from mindsd_kit.plan import BlockPlan
 
 # Query-key pairs of all heads. Below this, SDPA's masked kernel ends sooner than the host makes our launches.
@@ -78,17 +78,23 @@ def dense_attention(
         )
     if q.numel() == 0 or k.numel() == 0:
         return q.new_zeros(*q.shape[:3], v.shape[3])
-    precision = _settled(precision, backend, q, k, v) if only_padding else "full"
+    settled = _settled(precision, backend, q, k, v) if only_padding else "full"
     # A named back end raises here for inputs that it never takes.
-    is_checked = backend in ("cpu", "triton") or (precision == "8bit" and not torch.compiler.is_compiling())
-    if is_checked and (fallback := choose_attention(backend, q, k, v, precision).fallback):
+    is_checked = backend in ("cpu", "triton") or (settled == "8bit" and not torch.compiler.is_compiling())
+    if is_checked and (fallback := choose_attention(backend, q, k, v, settled).fallback):
         on_fallback(fallback)
     if only_padding and (
         backend == "triton"
-        or takes_over(q, k, v, allowed is not None, precision, backend)
+        or takes_over(q, k, v, allowed is not None, settled, backend)
         or (backend in ("auto", "cpu") and cpu.beats_sdpa(q, k, v))
     ):
-        return execute(q, k, v, _whole_plan(q, k, allowed, precision), scale, backend)[0]
+        plan = _whole_plan(q, k, allowed, settled)
+        if backend != "auto" or precision == "8bit" or q.is_cpu:
+            return execute(q, k, v, plan, scale, backend)[0]
+        try:  # By name, so that SDPA steps in for a kernel that fails, and not plain torch.
+            return execute(q, k, v, plan, scale, preferred_backend(backend, q.device))[0]
+        except KernelFault as fault:
+            on_fallback(fault.fallback)
 
     if padding_is_junk and allowed is not None:
         k, v = (torch.where(allowed.mT, x, 0) for x in (k, v))

@@ -16,10 +16,12 @@ from mindsd_kit.kernels.planning.check import cpu, npu, reference
 from mindsd_kit.plan import BlockPlan
 
 
-def _case(run: Callable[..., torch.Tensor], draw: Sampler, size: int, value_size: int) -> list[Comparison]:
+def _case(
+    run: Callable[..., torch.Tensor], draw: Sampler, size: int, value_size: int, order_type: torch.dtype
+) -> list[Comparison]:
     q, k, v = draw.normal(2, 2, 150, size), draw.normal(2, 1, 150, size), draw.normal(2, 1, 150, value_size)
     lengths = torch.tensor([150, 70], device="cpu")
-    plan = BlockPlan(draw.flags(1, 1, 1, 1), (150, 150), None, draw.order(2, 1, 150).int(), lengths)
+    plan = BlockPlan(draw.flags(1, 1, 1, 1), (150, 150), None, draw.order(2, 1, 150).to(order_type), lengths)
     rows = draw.order(2, 2, 150)[..., :9], (draw.normal(2, 2, 9).float().abs() * 3).ceil()
     out, scale = draw.normal(2, 2, 150, value_size) / 4, 1.5 * size**-0.5
     sent = draw.send(q, k, v, out.clone(), *rows)
@@ -35,5 +37,5 @@ CHECK: Operator[torch.Tensor] = Operator(
         records.triton_kernel("check", CASE),
         records.npu_kernel(npu.check, CASE, npu.limit),
     ],
-    variant=lambda q, k, v, *_: (q.shape[3], v.shape[3]),
+    variant=lambda q, k, v, out, tokens, weights, plan, scale: (q.shape[3], v.shape[3], records.key_order_type(plan)),
 )

@@ -16,16 +16,10 @@ from mindsd_kit.kernels.planning.moments.reference import Moments
 _MAX_GROUP = 256
 
 
-def _example(draw: Sampler, size: int, has_metric: bool) -> tuple[Any, ...]:
-    root = draw.normal(2, 2, size, size).float()
-    lengths = torch.tensor([150, 70], device="cpu")
-    return (
-        draw.normal(2, 2, 150, size),
-        draw.order(2, 2, 150).int(),
-        lengths,
-        32,
-        root @ root.mT if has_metric else None,
-    )
+def _example(draw: Sampler, size: int, has_metric: bool, group: int, order_type: torch.dtype) -> tuple[Any, ...]:
+    root, lengths = draw.normal(2, 2, size, size).float(), torch.tensor([150, 70], device="cpu")
+    order = draw.order(2, 2, 150).to(order_type)
+    return draw.normal(2, 2, 150, size), order, lengths, group, root @ root.mT if has_metric else None
 
 
 def _limit(x: torch.Tensor, order: torch.Tensor, lengths: object, group: int, metric: object) -> str | None:
@@ -40,5 +34,5 @@ MOMENTS: Operator[Moments] = Operator(
         records.triton_kernel("moments", CASE, _limit),
         records.npu_kernel(npu.moments, CASE),
     ],
-    variant=lambda x, order, lengths, group, metric: (x.shape[3], metric is not None),
+    variant=lambda x, order, lengths, group, metric: (x.shape[3], metric is not None, group, order.dtype),
 )

@@ -20,17 +20,18 @@ from mindsd_kit.plan import BlockPlan
 _MAX_GROUPS_IN_A_BLOCK = 32
 
 
-def _example(draw: Sampler, size: int, value_size: int | None, has_metric: bool) -> tuple[Any, ...]:
+def _example(draw: Sampler, size: int, value_size: int | None, has_metric: bool, groups: int) -> tuple[Any, ...]:
     q, k = draw.normal(2, 2, 299, size) * 2, draw.normal(2, 1, 299, size)
     v = draw.normal(2, 1, 299, value_size) if value_size else None
     metric = draw.normal(2, 1, size).float().abs().diag_embed() * 7 / size if has_metric else None
     order, lengths = draw.order(2, 1, 299), torch.tensor([299, 130], device="cpu")
-    plan = BlockPlan(draw.flags(1, 1, 5, 38), (64, 8), order, order, lengths, summary_size=4)
+    plan = BlockPlan(draw.flags(1, 1, 1, 1), (64, 4 * groups), order, order, lengths, summary_size=4)
     return q, BlockStats(q, k, v, plan, metric, Route(REFERENCE)), 2 * size**-0.5
 
 
 def _variant(q: torch.Tensor, stats: BlockStats, scale: float) -> tuple[Any, ...]:
-    return q.shape[3], None if stats.v is None else stats.v.shape[3], stats.key_metric is not None
+    value_size = None if stats.v is None else stats.v.shape[3]
+    return q.shape[3], value_size, stats.key_metric is not None, stats.plan.block_size[1] // stats.group
 
 
 def _limit(q: torch.Tensor, stats: BlockStats, scale: float) -> str | None:
