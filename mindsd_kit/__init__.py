@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mindsd_kit.patching import patch, quantize, unpatch
     from mindsd_kit.sparse.report import Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Config",
     "MindsdError",
