@@ -11,8 +11,8 @@ from PIL import Image
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.evaluate.quality.capture import Capture
 from mindsd_kit.layout import Span, TokenLayout
-from mindsd_kit.patching.calls import SdpaCall
-from mindsd_kit.patching.subclass import Replace
+from mindsd_kit.models.sdpa_call import SdpaCall
+from mindsd_kit.subclass import Replace
 
 VISION_MODEL = "facebook/dinov2-small"
 PHOTO_SIDE = 896  # 64×64 patches

@@ -42,6 +42,10 @@ class OutOfMemoryError(MindsdError, RuntimeError):
     """A job is sound, but too large for the device."""
 
 
+class BusyError(MindsdError, RuntimeError):
+    """A pipeline or session was called while an earlier call was still running."""
+
+
 class UnsupportedModelError(MindsdError, TypeError):
     """The object is not a model that can be patched."""
 

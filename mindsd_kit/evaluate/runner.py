@@ -17,7 +17,8 @@ from mindsd_kit.evaluate.environment import environment
 from mindsd_kit.evaluate.pass_times import Kind, Passes
 from mindsd_kit.generation.pipeline_call import PipelineCall, pixels_of, seeded
 from mindsd_kit.models import family_of, unsupported
-from mindsd_kit.patching import ulysses, upstream
+from mindsd_kit.parallel import groups
+from mindsd_kit.patching import upstream
 from mindsd_kit.patching.api import patch, set_aside
 from mindsd_kit.patching.patch_state import Patch
 
@@ -139,7 +140,7 @@ class Runner:
 
 
 def refuse_several_processes() -> None:
-    if (size := ulysses.world_size()) > 1:
+    if (size := groups.world_size()) > 1:
         raise ArgumentError(f"compare and tune run in one process, and there are {size}; start without torchrun")
 
 

@@ -18,7 +18,9 @@ from mindsd_kit.generation.source import Source
 from mindsd_kit.loading import ranks
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.models import family_of
-from mindsd_kit.patching import ulysses, upstream
+from mindsd_kit.parallel import checks as parallel_checks
+from mindsd_kit.parallel import groups
+from mindsd_kit.patching import upstream
 from mindsd_kit.patching.api import Handle, patch
 from mindsd_kit.sparse.report import Report
 
@@ -35,7 +37,7 @@ def check_formats(source: Source, jobs: Sequence[Job], suffixes: Sequence[str], 
 
 def generate_alone(source: Source, config: Config, job: Job) -> tuple[Clip, dict[str, Any], Report]:
     """Load and patch a source for one job, which all processes share."""
-    if (processes := ulysses.world_size()) != (needed := ulysses.ranks_per_job(config)):
+    if (processes := groups.world_size()) != (needed := parallel_checks.ranks_per_job(config)):
         raise ArgumentError(
             f"there are {processes} processes, and one job with ulysses: {config.ulysses}, which takes {needed}; "
             f"add --ulysses {processes * config.ulysses // needed} to use them all, or --prompts to share rows"

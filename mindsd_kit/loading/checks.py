@@ -15,7 +15,8 @@ from mindsd_kit.loading.checkpoint import Checkpoint, load_failure
 from mindsd_kit.loading.options import PipelineOptions
 from mindsd_kit.loading.recipes import recipe_of
 from mindsd_kit.models import FAMILIES
-from mindsd_kit.patching import installing, quantization, ulysses, versions
+from mindsd_kit.parallel import checks as parallel_checks
+from mindsd_kit.patching import installing, quantization, versions
 from mindsd_kit.patching.api import check_rules
 from mindsd_kit.patching.features import guidance
 from mindsd_kit.patching.patch_state import Patch
@@ -29,8 +30,8 @@ def check_parallel(checkpoint: Checkpoint, pipeline_classes: Iterable[type], con
     for component, class_name in _denoisers(checkpoint).items():
         if config.ulysses > 1:
             heads = checkpoint.config(component).get("num_attention_heads", 0)
-            ulysses.check_splittable(class_name, FAMILIES[class_name], heads, config.ulysses)
-    ulysses.check_processes(config.ulysses, config.guidance_parallel)
+            parallel_checks.check_splittable(class_name, FAMILIES[class_name], heads, config.ulysses)
+    parallel_checks.check_processes(config.ulysses, config.guidance_parallel)
     if config.ulysses > 1:
         versions.require_ulysses()
 

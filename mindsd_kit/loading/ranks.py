@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.parallel import checks as parallel_checks
 from mindsd_kit.parallel import groups
-from mindsd_kit.patching import ulysses
 
 _PATIENCE = timedelta(days=20)  # One rank may finish long before another. torchrun notices those that die.
 
@@ -49,7 +49,7 @@ class Team:
     """All processes, in groups of neighbours that share each generation. It may be a team of one."""
 
     def __init__(self, config: Config) -> None:
-        self.size, self.rank, degree = ulysses.world_size(), 0, ulysses.ranks_per_job(config)
+        self.size, self.rank, degree = groups.world_size(), 0, parallel_checks.ranks_per_job(config)
         self._peers = None
         if self.size > 1:
             groups.start_processes()

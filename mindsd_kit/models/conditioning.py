@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +11,7 @@ from mindsd_kit.models.grids import Inputs
 
 _WAN_MASK_CHANNELS = 4  # one for each frame that a latent frame holds
 _VACE_MASK_CHANNELS = 64  # one for each pixel of a latent cell
+_KEPT_FRAMES = "kept_frames"
 _SKYREELS_MOST_NOISE = 100  # Its makers advise at most 60 for given frames.
 
 
@@ -32,23 +31,12 @@ def wan(config: Any, inputs: Inputs) -> torch.Tensor | None:
 def vace(config: Any, inputs: Inputs) -> torch.Tensor:
     """Reference pictures and kept frames. The model's mask is resampled in time, and misses a lone one at an end."""
     kept = _whole_frames((inputs["control_hidden_states"][:, -_VACE_MASK_CHANNELS:] <= 0.5).all(dim=1, keepdim=True))
-    is_running = _vace_call.latent_mask() is not None and len(_vace_call.kept) == len(kept)
-    return kept.cpu() | _vace_call.kept if is_running else kept
+    from_pipeline = inputs.get(_KEPT_FRAMES)
+    return kept if from_pipeline is None or len(from_pipeline) != len(kept) else kept.cpu() | from_pipeline
 
 
-class _VaceCall(threading.local):
-    """What this thread's VACE pipeline made of the user's mask. It holds for as long as the call holds its result."""
-
-    def __init__(self) -> None:
-        self.latent_mask: Callable[[], torch.Tensor | None] = lambda: None
-        self.kept = torch.zeros(0, dtype=torch.bool, device="cpu")
-
-
-_vace_call = _VaceCall()
-
-
-def pipeline_methods(base: Any) -> dict[str, Any]:
-    """Overrides for a patched pipeline's class, to learn what its model is never told."""
+def pipeline_methods(base: Any, extra_inputs: Callable[[], dict[str, torch.Tensor]]) -> dict[str, Any]:
+    """Overrides for a patched pipeline's class, which put in `extra_inputs()` what its model is never told."""
     if not any(cls.__name__ == "WanVACEPipeline" for cls in base.__mro__):
         return {}
 
@@ -58,7 +46,7 @@ def pipeline_methods(base: Any) -> dict[str, Any]:
         # Counted from the end, since references come first. The first latent frame holds one frame.
         from_end = (frames - 1 - _whole_frames(mask[:, :1] <= 0.5).cpu().nonzero()) // self.vae_scale_factor_temporal
         kept[-1 - from_end] = True
-        _vace_call.latent_mask, _vace_call.kept = weakref.ref(latent_mask), kept
+        extra_inputs()[_KEPT_FRAMES] = kept
         return latent_mask
 
     return {"prepare_masks": prepare_masks}

@@ -68,7 +68,7 @@ class Family:
             if not callable(getattr(self, name)):
                 raise ArgumentTypeError(f"{name}={brief(getattr(self, name))} must be a function of (config, inputs)")
 
-    def pictures(
+    def visual_spans(
         self, found: Sequence[Grid], config: Any, inputs: Mapping[str, Any], pipeline: object | None
     ) -> tuple[Span, ...]:
         """A pass's grids as spans, with their given frames. This may read the device, so call it once a pass."""

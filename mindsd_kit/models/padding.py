@@ -14,6 +14,12 @@ class Padding(NamedTuple):
     real_keys: torch.Tensor | None = None  # bool [B or 1, S]
     zero_rows: bool = False  # whether padded queries give zeros
 
+    def zero_padded_rows(self, out: torch.Tensor) -> torch.Tensor:
+        """Attention's result as the model's own mask would leave it."""
+        if self.zero_rows and self.real_keys is not None:
+            return torch.where(self.real_keys[:, None, :, None], out, 0)
+        return out
+
 
 def read_padding(
     q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, scale: float, square: bool

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.errors import ConfigError
+from mindsd_kit.models.sdpa_call import SdpaCall
 from mindsd_kit.parallel.groups import Group
 from mindsd_kit.parallel.splitting import Splitter
-from mindsd_kit.patching.calls import SdpaCall
 
 
 class Exchange(Splitter):
@@ -16,33 +16,26 @@ class Exchange(Splitter):
 
     Attributes:
         text_is_first: where the tokens outside the picture are.
-        deals: by layer, the heads in the order in which they go to the ranks, and its inverse. Otherwise plain order.
     """
 
     def __init__(self, group: Group, text_is_first: bool) -> None:
         super().__init__(group)
         self.text_is_first = text_is_first
-        self.deals: dict[int, torch.Tensor] = {}
 
     @torch.no_grad()
     def attend(self, layer: int, call: SdpaCall, run: Callable[[SdpaCall], torch.Tensor]) -> torch.Tensor:
         """`run` gets the call that one process would make, for this rank's heads."""
         if not call.query.shape == call.key.shape == call.value.shape or call.query.shape[1] % self.group.size:
             raise ConfigError(f"ulysses: layer {layer} has Q, K and V whose heads do not divide alike; write 1")
-        order = back = None
-        if layer in self.deals:
-            order, back = self.deals[layer] = self.deals[layer].to(call.query.device, non_blocking=True)
         pictures, texts = self.group.shares(self.picture), self.group.shares(self.text)
         kept = call.query.shape[2] - pictures[self.group.rank] - texts[self.group.rank]  # text that all ranks have
-        whole = self._spread(call, order, pictures, texts, kept)
+        whole = self._spread(call, pictures, texts, kept)
         q, k, v = whole.permute(1, 2, 3, 0, 4)
-        mask = self._whole_mask(call.attn_mask, order, len(whole), kept)
+        mask = self._whole_mask(call.attn_mask, len(whole), kept)
         out = self._collect(run(call._replace(query=q, key=k, value=v, attn_mask=mask)), pictures, texts, kept)
-        return (out if back is None else out.index_select(2, back)).transpose(1, 2)
+        return out.transpose(1, 2)
 
-    def _spread(
-        self, call: SdpaCall, order: torch.Tensor | None, pictures: list[int], texts: list[int], kept: int
-    ) -> torch.Tensor:
+    def _spread(self, call: SdpaCall, pictures: list[int], texts: list[int], kept: int) -> torch.Tensor:
         """`[S, 3, B, this rank's heads, D]`, in one collective."""
         (batch, heads, tokens, size), ranks, rank = call.query.shape, self.group.size, self.group.rank
         lengths = [picture + text for picture, text in zip(pictures, texts, strict=True)]
@@ -50,7 +43,6 @@ class Exchange(Splitter):
         whole = going.new_empty(kept + sum(lengths), *going.shape[2:])
         own_text, coming = self._text_and_rest(whole, kept)
         for number, x in enumerate(call[:3]):
-            x = x if order is None else x.index_select(1, order)
             text, rest = self._text_and_rest(x.unflatten(1, (ranks, -1)).permute(3, 1, 0, 2, 4), kept)
             going[:, :, number] = rest.transpose(0, 1)
             if kept:
@@ -76,15 +68,13 @@ class Exchange(Splitter):
     def _text_and_rest(self, x: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
         return (x[:length], x[length:]) if self.text_is_first else (x[len(x) - length :], x[: len(x) - length])
 
-    def _whole_mask(
-        self, mask: torch.Tensor | None, order: torch.Tensor | None, tokens: int, kept: int
-    ) -> torch.Tensor | None:
+    def _whole_mask(self, mask: torch.Tensor | None, tokens: int, kept: int) -> torch.Tensor | None:
         """Some processors pad the text's mask out to the tokens that they see, which are this rank's."""
         if mask is None:
             return None
         mask = mask[(None,) * (4 - mask.ndim)]
         if mask.shape[1] > 1:
-            mask = (mask if order is None else mask.index_select(1, order)).chunk(self.group.size, 1)[self.group.rank]
+            mask = mask.chunk(self.group.size, 1)[self.group.rank]
         if mask.shape[3] in (1, tokens):
             return mask
         if mask.dtype != torch.bool or self.text:

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from mindsd_kit.errors import ArgumentError, MindsdError, OutOfMemoryError
 
@@ -28,13 +29,13 @@ def start_processes() -> None:
 
 
 class Group:
-    """Some ranks. `tensors` carries the device's data, and `words` the host's, so that a word never waits for a device.
+    """Some ranks. Messages go over a CPU process group of their own, so that they never wait for a device.
 
     A collective allocates first and calls `ready` last, so that no rank can fail once another has entered it.
     """
 
-    def __init__(self, tensors: Any, words: Any, ready: Callable[[], None] = lambda: None) -> None:
-        self._tensors, self._words, self._ready = tensors, words, ready
+    def __init__(self, tensors: Any, messages: Any, ready: Callable[[], None] = lambda: None) -> None:
+        self._tensors, self._messages, self._ready = tensors, messages, ready
         self.rank, self.size = tensors.rank(), tensors.size()
 
     def __deepcopy__(self, memo: object) -> "Group":
@@ -65,28 +66,35 @@ class Group:
     def gather_objects(self, value: object) -> list[Any]:
         values = [None] * self.size
         self._ready()
-        dist.all_gather_object(values, value, group=self._words)
+        dist.all_gather_object(values, value, group=self._messages)
         return values
 
     def any(self, flag: bool) -> bool:
         count = torch.tensor([int(flag)], device="cpu")
-        dist.all_reduce(count, group=self._words)
+        dist.all_reduce(count, group=self._messages)
         return bool(count)
 
 
-class Peers:
-    """Neighbouring ranks: `degree` of them for each of the guidance branches that run side by side.
+class RankGroups(NamedTuple):
+    """The ranks that share a generation with this one."""
 
-    Attributes:
-        sequence: those that split this rank's passes, or None.
-        pair: this rank and its twin in the other branch, or None.
-    """
+    sequence: Group | None = None  # those that split the tokens of its passes
+    guidance: Group | None = None  # this rank and its peer in the other CFG branch
+
+
+class Peers:
+    """Neighbouring ranks: `degree` of them for each of the CFG branches that run side by side."""
 
     def __init__(self, degree: int, branches: int) -> None:
         self._is_guarded = self._has_failed = False
-        teams = torch.arange(world_size(), device="cpu").view(-1, branches, degree)
-        self.sequence = self._join(teams.flatten(0, 1).tolist(), across_branches=False) if degree > 1 else None
-        self.pair = self._join(teams.mT.flatten(0, 1).tolist(), across_branches=True) if branches > 1 else None
+        shape, names = (world_size() // (branches * degree), branches, degree), ("job", "guidance", "sequence")
+        # A mesh on the CPU selects no device, and its groups have the default group's back ends.
+        self._mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        self._host_mesh = init_device_mesh(
+            "cpu", shape, mesh_dim_names=names, backend_override=dict.fromkeys(names, "gloo")
+        )
+        self.sequence = self._group("sequence") if degree > 1 else None
+        self.guidance = self._group("guidance") if branches > 1 else None
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -103,14 +111,14 @@ class Peers:
                 self._vote(True, across_branches=True)
         finally:
             self._is_guarded = False
-        for group in filter(None, (self.sequence, self.pair)):
+        for group in filter(None, (self.sequence, self.guidance)):
             problem = next(filter(None, group.gather_objects(problem)), None)
         assert problem is not None
         raise problem
 
-    def _join(self, lists: list[list[int]], across_branches: bool) -> Group:
-        tensors, words = (dist.new_subgroups_by_enumeration(lists, backend=name)[0] for name in (None, "gloo"))
-        return Group(tensors, words, functools.partial(self._ready, across_branches))
+    def _group(self, axis: str) -> Group:
+        ready = functools.partial(self._ready, across_branches=axis == "guidance")
+        return Group(self._mesh.get_group(axis), self._host_mesh.get_group(axis), ready)
 
     def _ready(self, across_branches: bool) -> None:
         if self._is_guarded and self._vote(False, across_branches):
@@ -120,7 +128,7 @@ class Peers:
     def _vote(self, failed: bool, across_branches: bool) -> bool:
         """The branches need not be in step: a failed one waits until the other next turns to it."""
         failed = self.sequence.any(failed) if self.sequence else failed
-        return self.pair.any(failed) if self.pair and (failed or across_branches) else failed
+        return self.guidance.any(failed) if self.guidance and (failed or across_branches) else failed
 
 
 def peers(degree: int, guidance_parallel: bool) -> Peers:

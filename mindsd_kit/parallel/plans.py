@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from mindsd_kit.models import Family
-from mindsd_kit.patching import upstream
 
 
-class Split(NamedTuple):
+class Shard(NamedTuple):
     """Keep this rank's share of a tensor, or of each in a list. One without that axis, or of length 1 there, stays."""
 
     axis: int
@@ -23,11 +22,11 @@ class Split(NamedTuple):
 
 GATHER = "gather"  # the whole of a tensor that is split along axis 1
 COUNT = "count"  # a number of leading picture tokens, of which this rank has some
-Action = Split | str
+Action = Shard | str
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     """Modules are named as in `named_modules`, where `*` is every block and `-1` the last. The model itself is "".
 
     Attributes:
@@ -44,60 +43,60 @@ class Plan:
     needs_last_block: bool = False
 
 
-_TOKENS, _ROWS = Split(1), Split(0)
+_TOKENS, _ROWS = Shard(1), Shard(0)
 _STATE = {"hidden_states": _TOKENS}
 _FIRST_BLOCK = {"transformer_blocks.0": _STATE}
 _HEAD = {"proj_out": GATHER}
 _HINTS = dict.fromkeys(["controlnet_block_samples", "controlnet_single_block_samples"], _TOKENS)
-_WAN = Plan({"": {"timestep": _TOKENS}, "blocks.0": _STATE}, {"rope": _TOKENS, **_HEAD})
-_COSMOS_TIMES = dict.fromkeys(["embedded_timestep", "temb"], Split(1, ndim=3))
+_WAN = ShardingPlan({"": {"timestep": _TOKENS}, "blocks.0": _STATE}, {"rope": _TOKENS, **_HEAD})
+_COSMOS_TIMES = dict.fromkeys(["embedded_timestep", "temb"], Shard(1, ndim=3))
 _BOTH_LISTS = ("transformer_blocks.*", "single_transformer_blocks.*")
 # FLUX's text is an eighth of the sequence, and would be most of a rank's share.
-_FLUX_TEXT = {"encoder_hidden_states": Split(1, is_text=True), "txt_ids": Split(-2, is_text=True)}
-_FLUX = Plan({"": {**_STATE, "img_ids": Split(-2), **_FLUX_TEXT, **_HINTS}}, _HEAD, unless=("kv_cache_mode",))
+_FLUX_TEXT = {"encoder_hidden_states": Shard(1, is_text=True), "txt_ids": Shard(-2, is_text=True)}
+_FLUX = ShardingPlan({"": {**_STATE, "img_ids": Shard(-2), **_FLUX_TEXT, **_HINTS}}, _HEAD, unless=("kv_cache_mode",))
 
 PLANS = {
     "WanTransformer3DModel": _WAN,
     "WanVACETransformer3DModel": replace(
         _WAN, inputs={"vace_blocks.0": {**_STATE, "control_hidden_states": _TOKENS}, "blocks.0": _STATE}
     ),
-    "WanAnimateTransformer3DModel": Plan(  # Its face adapters attend frame by frame.
+    "WanAnimateTransformer3DModel": ShardingPlan(  # Its face adapters attend frame by frame.
         {"blocks.0": _STATE, "face_adapter.*": {"hidden_states": GATHER}},
         {"rope": _TOKENS, "face_adapter.*": _TOKENS, **_HEAD},
     ),
     "ChronoEditTransformer3DModel": _WAN,
     "SkyReelsV2Transformer3DModel": replace(_WAN, inputs={"blocks.0": _STATE}, unless=("enable_diffusion_forcing",)),
-    "HunyuanVideoTransformer3DModel": Plan(
+    "HunyuanVideoTransformer3DModel": ShardingPlan(
         {**_FIRST_BLOCK, **{blocks: {"num_tokens": COUNT} for blocks in _BOTH_LISTS}}, {"rope": _ROWS, **_HEAD}
     ),
-    "HunyuanVideo15Transformer3DModel": Plan(_FIRST_BLOCK, {"rope": _ROWS, **_HEAD}),
-    "HunyuanVideoFramepackTransformer3DModel": Plan(
+    "HunyuanVideo15Transformer3DModel": ShardingPlan(_FIRST_BLOCK, {"rope": _ROWS, **_HEAD}),
+    "HunyuanVideoFramepackTransformer3DModel": ShardingPlan(
         {**_FIRST_BLOCK, **{blocks: dict.fromkeys(["freqs_cis", "image_rotary_emb"], _ROWS) for blocks in _BOTH_LISTS}},
         {"single_transformer_blocks.-1": GATHER},  # The history is cut off before the head.
         first_only=("single_transformer_blocks.-1",),
     ),
-    "CogVideoXTransformer3DModel": Plan({"": {"image_rotary_emb": _ROWS}, **_FIRST_BLOCK}, _HEAD),
-    "LTXVideoTransformer3DModel": Plan({"": {"timestep": _TOKENS}, **_FIRST_BLOCK}, {"rope": _TOKENS, **_HEAD}),
-    "LTX2VideoTransformer3DModel": Plan(
+    "CogVideoXTransformer3DModel": ShardingPlan({"": {"image_rotary_emb": _ROWS}, **_FIRST_BLOCK}, _HEAD),
+    "LTXVideoTransformer3DModel": ShardingPlan({"": {"timestep": _TOKENS}, **_FIRST_BLOCK}, {"rope": _TOKENS, **_HEAD}),
+    "LTX2VideoTransformer3DModel": ShardingPlan(
         {
             "": {"timestep": _TOKENS},
             **_FIRST_BLOCK,
-            "transformer_blocks.*.audio_to_video_attn": {"query_rotary_emb": Split(-2)},
+            "transformer_blocks.*.audio_to_video_attn": {"query_rotary_emb": Shard(-2)},
             "transformer_blocks.*.video_to_audio_attn": {"encoder_hidden_states": GATHER},
         },
-        {"rope": Split(-2), **_HEAD},
+        {"rope": Shard(-2), **_HEAD},
     ),
-    "MiniMaxH3Transformer3DModel": Plan(
+    "MiniMaxH3Transformer3DModel": ShardingPlan(
         {**_FIRST_BLOCK, "transformer_blocks.*": {"adaln_indices": _ROWS}, "norm_out": {"timestep_indices": _ROWS}},
         {"rope": _ROWS, **_HEAD, "audio_proj_out": GATHER},
     ),
-    "Kandinsky5Transformer3DModel": Plan(
+    "Kandinsky5Transformer3DModel": ShardingPlan(
         {"visual_transformer_blocks.0": {"visual_embed": _TOKENS}, "visual_transformer_blocks.*": {"rope": _TOKENS}},
         {"visual_transformer_blocks.-1": GATHER},
         unless=("sparse_params",),
         needs_last_block=True,
     ),
-    "CosmosTransformer3DModel": Plan(
+    "CosmosTransformer3DModel": ShardingPlan(
         {
             "": {"block_controlnet_hidden_states": _TOKENS},
             **_FIRST_BLOCK,
@@ -106,10 +105,10 @@ PLANS = {
         },
         {"rope": _ROWS, **_HEAD},
     ),
-    "MochiTransformer3DModel": Plan(_FIRST_BLOCK, {"rope": _ROWS, **_HEAD}),
+    "MochiTransformer3DModel": ShardingPlan(_FIRST_BLOCK, {"rope": _ROWS, **_HEAD}),
     "FluxTransformer2DModel": _FLUX,
     "Flux2Transformer2DModel": _FLUX,
-    "QwenImageTransformer2DModel": Plan(
+    "QwenImageTransformer2DModel": ShardingPlan(
         {"": {**_STATE, **_HINTS}, "transformer_blocks.*": {"modulate_index": _TOKENS}},
         {"pos_embed": _ROWS, **_HEAD},
         first_only=("pos_embed",),
@@ -117,14 +116,13 @@ PLANS = {
 }
 
 
-def plan_of(model: object, family: Family) -> Plan | None:
-    """Ours for the model's class or a base of it. A registered family may vouch for diffusers' own."""
+def plan_of(model: object, family: Family, theirs: Mapping[str, Any] | None) -> ShardingPlan | None:
+    """Ours for the model's class or a base of it. A registered family may vouch for diffusers' own, `theirs`."""
     ours = next((PLANS[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in PLANS), None)
-    theirs = upstream.split_plan(model) if family.parallel else None
-    return ours or (_translated(theirs, family.prompt) if theirs else None)
+    return ours or (_translated(theirs, family.prompt) if theirs and family.parallel else None)
 
 
-def _translated(theirs: Mapping[str, Any], prompt: str) -> Plan | None:
+def _translated(theirs: Mapping[str, Any], prompt: str) -> ShardingPlan | None:
     """diffusers splits the text too, and does not say which tensors are text."""
     inputs: dict[str, dict[str, Action]] = {}
     outputs: dict[str, Action] = {}
@@ -136,12 +134,12 @@ def _translated(theirs: Mapping[str, Any], prompt: str) -> Plan | None:
             continue
         for name, each in entry.items():
             first = _listed(each)[0]
-            split = Split(first.split_dim, ndim=first.expected_dims, by_length=True)
+            split = Shard(first.split_dim, ndim=first.expected_dims, by_length=True)
             if first.split_output:
                 outputs.setdefault(path, split)
             elif name != prompt:
                 inputs.setdefault(path, {})[name] = split
-    return Plan(inputs, outputs)
+    return ShardingPlan(inputs, outputs)
 
 
 def _listed(entry: Any) -> list[Any]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from mindsd_kit import subclass
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.parallel.groups import Group
-from mindsd_kit.parallel.plans import COUNT, GATHER, Action, Plan, Split
-from mindsd_kit.patching import subclass
+from mindsd_kit.parallel.plans import COUNT, GATHER, Action, Shard, ShardingPlan
 
 _MARK = "_mindsd_split"
 
@@ -48,10 +48,10 @@ class Splitter:
             return value
         if action == GATHER:
             return self._gather(value)
-        assert isinstance(action, Split)
+        assert isinstance(action, Shard)
         return self._share(value, action)
 
-    def _share(self, x: torch.Tensor, split: Split) -> torch.Tensor:
+    def _share(self, x: torch.Tensor, split: Shard) -> torch.Tensor:
         length, ranks = x.shape[split.axis] if x.ndim > split.axis else 1, self.group.size
         if length == 1 or (split.is_text and length < ranks) or split.ndim not in (None, x.ndim):
             return x
@@ -77,7 +77,7 @@ class _Mark(NamedTuple):
     first_only: bool
 
 
-def install(model: torch.nn.Module, plan: Plan, splitter: Splitter) -> None:
+def install(model: torch.nn.Module, plan: ShardingPlan, splitter: Splitter) -> None:
     """All but the model's own arguments, which the caller passes through `on_arguments`."""
     for path in filter(None, dict.fromkeys([*plan.inputs, *plan.outputs])):
         for module in _modules(model, path):
@@ -103,7 +103,7 @@ def remove(model: torch.nn.Module) -> None:
             subclass.undo(module, _methods)
 
 
-def is_in_place(model: torch.nn.Module, plan: Plan) -> bool:
+def is_in_place(model: torch.nn.Module, plan: ShardingPlan) -> bool:
     """Loading or unloading a LoRA replaces linear layers."""
     return all(_MARK in vars(module) for path in plan.outputs for module in _modules(model, path))
 

@@ -12,7 +12,7 @@ from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, suggest
 from mindsd_kit.models import family_of, unsupported
 from mindsd_kit.patching import installing, upstream, watching
-from mindsd_kit.patching.features import vision
+from mindsd_kit.patching.features import PIPELINE_FEATURES, vision
 from mindsd_kit.patching.patch_state import Patch, patch_of
 from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
 from mindsd_kit.patching.shapes import attention_shapes
@@ -110,11 +110,14 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
         raise unsupported(parts.get("transformer", parts.get("unet", target)))
     check_rules(made.config, [name for name, part in parts.items() if part is None or family_of(part)])
 
-    installing.apply(target, patched_models)
+    made.features = [kind(made.config) for kind in PIPELINE_FEATURES if not is_bare and kind.wanted(made.config)]
+    for feature in made.features:
+        feature.check(target)
+    with installing.applied(target, made, patched_models):
+        watching.start(target, made)
     made.left_alone.update(
         part for part in parts.values() if isinstance(part, torch.nn.Module) and part not in patched_models
     )
-    watching.start(target, made)
     names = ", ".join(f"{patched.name} ({type(model).__name__})" for model, patched in patched_models.items())
     logger.info("patched %s with %r", names, made.config)
     return Handle(target, made)

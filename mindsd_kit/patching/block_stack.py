@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit import subclass
 from mindsd_kit.cache.nested import tensors_in
 from mindsd_kit.cache.placement import distance
 from mindsd_kit.models import Family, find_modules
-from mindsd_kit.patching import subclass
-from mindsd_kit.patching.patched_model import sharing_ranks
+from mindsd_kit.patching import context
 
 _HEADS = ("norm_final", "norm_out", "final_layer", "all_final_layer", "out_layer")  # the first that a model has
 _SIDE_LISTS = ("vace", "refiner")  # They run before the main list, and feed it.
@@ -92,7 +92,7 @@ class Cut:
         self.first_residual: torch.Tensor | None = None
         self._base: torch.Tensor | None = None
         self._heads = 0
-        ranks = sharing_ranks()
+        ranks = current.ranks if (current := context.get().current) else None
         self._rank: int = 0 if ranks is None else ranks.rank
         self._ranks: int = 1 if ranks is None else ranks.size
 

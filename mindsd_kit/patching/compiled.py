@@ -6,7 +6,9 @@ import torch
 
 from mindsd_kit.errors import BackendError
 from mindsd_kit.kernels.attention.execute import empty_output
-from mindsd_kit.patching.calls import SdpaCall, Split, most_tokens
+from mindsd_kit.models.sdpa_call import SdpaCall, most_tokens
+from mindsd_kit.patching import attention
+from mindsd_kit.patching.attention import Degrees
 from mindsd_kit.patching.patched_model import PatchedModel
 
 # A replayed CUDA graph would repeat the decisions of the step that it was captured in.
@@ -38,16 +40,15 @@ def attend(
     ulysses: int,
 ) -> torch.Tensor:
     call = SdpaCall(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    out = PatchedModel.tagged(model_tag).answer(int(layer_tag), call, kernel, Split(ulysses))
+    out = attention.answer(PatchedModel.tagged(model_tag), int(layer_tag), call, kernel, Degrees(ulysses))
     promised = empty_output(query, value)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 
 
 @torch.library.custom_op("mindsd_kit::_note_bypass", mutates_args=("model_tag",), **_TAGS)
 def note_bypass(model_tag: torch.Tensor, layer_tag: torch.Tensor, inputs: list[torch.Tensor], ulysses: int) -> None:
-    PatchedModel.tagged(model_tag).note_bypass(
-        int(layer_tag), most_tokens(inputs) * ulysses, inputs[0].device, Split(ulysses)
-    )
+    patched, tokens = PatchedModel.tagged(model_tag), most_tokens(inputs) * ulysses
+    attention.note_bypass(patched, int(layer_tag), tokens, inputs[0].device, Degrees(ulysses))
 
 
 @torch.library.custom_op("mindsd_kit::_refuse_backward", mutates_args=())

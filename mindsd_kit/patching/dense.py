@@ -1,7 +1,5 @@
 """The one place where a dense call is taken over from the user's kernel. The call has been counted already."""
 
-from typing import TYPE_CHECKING
-
 import torch
 import torch.nn.functional as F
 
@@ -9,14 +7,12 @@ from mindsd_kit.arguments import softmax_scale
 from mindsd_kit.kernels.dense.execute import dense_attention
 from mindsd_kit.kernels.dispatch import preferred_backend
 from mindsd_kit.layers.fused import mask_and_bias
+from mindsd_kit.models.sdpa_call import SdpaCall
 from mindsd_kit.patching import upstream
-from mindsd_kit.patching.calls import SdpaCall
-
-if TYPE_CHECKING:
-    from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching.patched_model import PatchedModel
 
 
-def takes_over(patched: "PatchedModel", kernel: str, inputs: list[torch.Tensor], is_self_attention: bool) -> bool:
+def takes_over(patched: PatchedModel, kernel: str, inputs: list[torch.Tensor], is_self_attention: bool) -> bool:
     """Whether a dense attention module's SDPA call is to reach `attend`. If not, the module runs untouched.
 
     Compiled self-attention always reaches it. `inputs` are the module's, and `kernel` is the user's diffusers back end.
@@ -31,7 +27,7 @@ def takes_over(patched: "PatchedModel", kernel: str, inputs: list[torch.Tensor],
     return any(x.device.type == "npu" for x in inputs)
 
 
-def attend(patched: "PatchedModel", call: SdpaCall, kernel: str, is_self_attention: bool) -> torch.Tensor:
+def attend(patched: PatchedModel, call: SdpaCall, kernel: str, is_self_attention: bool) -> torch.Tensor:
     """Run on the diffusers attention back end that the user chose, unless that is the default and ours gains on it."""
     q, k, v = call.query, call.key, call.value
     is_ours_to_choose = kernel == upstream.NATIVE or patched.config.precision == "8bit"
@@ -47,7 +43,7 @@ def attend(patched: "PatchedModel", call: SdpaCall, kernel: str, is_self_attenti
     return dense_attention(q, k, v, scale, allowed=allowed, bias=bias, causal=call.is_causal, **options)
 
 
-def _attend_plainly(patched: "PatchedModel", call: SdpaCall) -> torch.Tensor | None:
+def _attend_plainly(patched: PatchedModel, call: SdpaCall) -> torch.Tensor | None:
     """The result of a call that has at most a padding mask, if one of our kernels should run it."""
     if call.is_causal or call.dropout_p or (call.attn_mask is not None and call.attn_mask.dtype != torch.bool):
         return None
@@ -55,6 +51,4 @@ def _attend_plainly(patched: "PatchedModel", call: SdpaCall) -> torch.Tensor | N
     if (padded := patched.family.padding(call.query, call.key, call.attn_mask, scale)) is None:
         return None
     out = patched.engine.attend_dense(call.query, call.key, call.value, padded.real_keys, scale)
-    if out is not None and padded.zero_rows and padded.real_keys is not None:
-        return torch.where(padded.real_keys[:, None, :, None], out, 0)
-    return out
+    return None if out is None else padded.zero_padded_rows(out)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.parallel.groups import Group
-from mindsd_kit.patching import compiled, subclass, ulysses, upstream
-from mindsd_kit.patching.patched_model import BRANCH_NAME, ENTERED, PatchedModel, patched_model_of
+from mindsd_kit import subclass
+from mindsd_kit.patching import companions, compiled, context, upstream
+from mindsd_kit.patching.patched_model import Feature, PatchedModel, patched_model_of
 
 _begin = torch.compiler.disable(PatchedModel.begin_pass)  # After a graph break, Dynamo would try to compile it.
 
@@ -53,12 +53,8 @@ def _wrapper_methods(base: Any) -> dict[str, Any]:
 def _methods(base: Any) -> dict[str, Any]:
     @contextlib.contextmanager
     def cache_context(self: Any, name: str, *args: Any, **kwargs: Any) -> Iterator[None]:
-        token = BRANCH_NAME.set(str(name))
-        try:
-            with base.cache_context(self, name, *args, **kwargs):
-                yield
-        finally:
-            BRANCH_NAME.reset(token)
+        with context.using(branch_name=str(name)), base.cache_context(self, name, *args, **kwargs):
+            yield
 
     return {**_wrapper_methods(base), **({"cache_context": cache_context} if hasattr(base, "cache_context") else {})}
 
@@ -67,29 +63,20 @@ def _enter(model: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     patched = patched_model_of(model)
     if patched is None or patched.is_entered:
         return call(*args, **kwargs)
-    users_split = None
-    if (context := upstream.context_of(model)) is not None:
-        ulysses.check_processors(model)
-        users_split = Group(upstream.group_of(context), upstream.group_of(context))
-    token = ENTERED.set((patched, patched.exchange.group if patched.exchange else users_split))
-    try:
-        current = _begin(patched, *_read(patched, args, kwargs), model)
-        if upstream.may_be_split_unseen(model):
-            current.generation.records[upstream.SPLIT_UNSEEN] = True
-        for feature in reversed(patched.features):
-            call = functools.partial(_around, feature, current, call)
+    companions.check_processors(model)
+    current = _begin(patched, *_read(patched, args, kwargs), model)
+    for feature in reversed(patched.features):
+        call = functools.partial(_around, feature, current, call)
+    with context.using(current=current):
         output = call(*args, **kwargs)
-        if users_split is not None:
-            current.generation.engine.pool_report(users_split.gather_objects)
-        for feature in reversed(patched.features):
-            feature.end_pass(current)
-        return output
-    finally:
-        ENTERED.reset(token)
-        patched.patch.generation.passes.pop(patched, None)
+    # Only a patched pipeline says when a generation ends. Elsewhere, any pass of the last step may be its last.
+    generation = current.generation
+    if not generation.is_denoising and generation not in context.get().generations.values():
+        generation.gather_reports()
+    return output
 
 
-def _around(feature: Any, current: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _around(feature: Feature, current: context.Pass, call: Any, /, *args: Any, **kwargs: Any) -> Any:
     return feature.around(current, call, args, kwargs)
 
 

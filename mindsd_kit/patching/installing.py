@@ -1,7 +1,7 @@
 """Puts a patch's features on its models, all or none, and takes them off again."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -20,8 +20,9 @@ def patched_model_for(name: str, model: torch.nn.Module, family: Family, patch: 
     return patched
 
 
-def apply(target: object, patched_models: PatchedModels) -> None:
-    """Replace the models' present patches. On any error, they are back."""
+@contextlib.contextmanager
+def applied(target: object, patch: Patch, patched_models: PatchedModels) -> Iterator[None]:
+    """Replace the models' present patches. On any error, also in the `with` block, they are back."""
     for model, patched in patched_models.items():
         for feature in patched.features:
             feature.check(target, model, patched_model_of(model))
@@ -32,10 +33,11 @@ def apply(target: object, patched_models: PatchedModels) -> None:
                 undo.callback(install, model, present)
             install(model, patched)
             undo.callback(uninstall, model)
+        yield
         undo.pop_all()
     for model, patched in patched_models.items():
-        patched.patch.patched_models[patched.name] = patched
-        patched.patch.models.add(model)
+        patch.patched_models[patched.name] = patched
+        patch.models.add(model)
 
 
 def install(model: torch.nn.Module, patched: PatchedModel) -> None:
@@ -55,4 +57,4 @@ def uninstall(model: torch.nn.Module) -> None:
             undo.callback(entry.remove, model)
             for feature in patched.features:
                 undo.callback(feature.remove, model)
-            patched.patch.end_loops()
+            patched.patch.end_loop()

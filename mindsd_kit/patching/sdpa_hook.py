@@ -1,4 +1,4 @@
-"""Where the patch meets a diffusers model.
+"""Intercepts the SDPA calls of a diffusers model.
 
 Each self-attention module gets a generated subclass whose `__call__` opens a TorchFunctionMode, which replaces
 the SDPA call inside. Processors, `forward` and diffusers' hooks stay untouched, so LoRA, fused projections,
@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from mindsd_kit import subclass
 from mindsd_kit.models import find_modules
-from mindsd_kit.patching import compiled, dense, subclass, upstream
-from mindsd_kit.patching.calls import SdpaCall, Split, most_tokens
-from mindsd_kit.patching.patched_model import ALWAYS_DENSE, NO_SDPA, PatchedModel, tag
+from mindsd_kit.models.sdpa_call import SdpaCall, most_tokens
+from mindsd_kit.patching import attention, compiled, dense, upstream
+from mindsd_kit.patching.attention import ALWAYS_DENSE, NO_SDPA, Degrees
+from mindsd_kit.patching.patched_model import PatchedModel, tag
 from mindsd_kit.patching.upstream import NATIVE
 from mindsd_kit.sparse.schedule import Settings
 
@@ -68,31 +70,33 @@ def _attention_methods(base: Any) -> dict[str, Any]:
 def _call(inherited: Any, module: Any, mark: _Mark, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     processor: Any = getattr(module, "processor", None)
     context = upstream.context_of(processor)
-    split = Split() if context is None else Split(context.ulysses_degree, context.ring_degree)
+    degrees = Degrees() if context is None else Degrees(context.ulysses_degree, context.ring_degree)
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
 
-    # Under torch.compile or our own split, the SDPA call decides. Otherwise a dense call leaves here, untouched.
+    # Under torch.compile or our own Ulysses, the SDPA call decides. Otherwise a dense call leaves here, untouched.
     deferred = (
         (torch.compiler.is_compiling() or mark.patched.exchange is not None)
-        and split.ring == 1
+        and degrees.ring == 1
         and not mark.always_dense
     )
     settings = None
     if not deferred and not mark.always_dense:
         tokens = most_tokens(tensors) if context is None else math.inf
-        settings = mark.patched.settings(mark.layer, tokens, tensors[0].device if tensors else None, split)
+        settings = attention.settings_for(
+            mark.patched, mark.layer, tokens, tensors[0].device if tensors else None, degrees
+        )
     kernel = upstream.chosen_kernel(processor)
     if not (
         settings
         or deferred
-        or (split.ring == 1 and dense.takes_over(mark.patched, kernel, tensors, not mark.always_dense))
+        or (degrees.ring == 1 and dense.takes_over(mark.patched, kernel, tensors, not mark.always_dense))
     ):
         return inherited(module, *args, **kwargs)
 
     # Other diffusers back ends never call SDPA, so the native one stands in for the length of this call.
     if kernel != NATIVE:
         choice = upstream.swap_kernel(processor, upstream.NATIVE_BACKEND)
-    mode = _ReplaceSdpa(mark, settings, kernel, split)
+    mode = _ReplaceSdpa(mark, settings, kernel, degrees)
     try:
         with mode:
             result = inherited(module, *args, **kwargs)
@@ -102,16 +106,16 @@ def _call(inherited: Any, module: Any, mark: _Mark, args: tuple[Any, ...], kwarg
     # A cache that answers in the processor's place has wrapped `forward`.
     if not mode.replaced and (mode.multiplied or "forward" not in module.__dict__):
         if settings:
-            mark.patched.fall_back(mark.layer, NO_SDPA)
+            attention.fall_back(mark.patched, mark.layer, NO_SDPA)
         elif deferred:
-            compiled.note_bypass(mark.patched.tag, mark.layer_tag, [x.detach() for x in tensors], split.ulysses)
+            compiled.note_bypass(mark.patched.tag, mark.layer_tag, [x.detach() for x in tensors], degrees.ulysses)
     return result
 
 
 class _ReplaceSdpa(subclass.Replace):
-    def __init__(self, mark: _Mark, settings: Settings | None, kernel: str, split: Split) -> None:
+    def __init__(self, mark: _Mark, settings: Settings | None, kernel: str, degrees: Degrees) -> None:
         super().__init__(F.scaled_dot_product_attention)
-        self.mark, self.settings, self.kernel, self.split = mark, settings, kernel, split
+        self.mark, self.settings, self.kernel, self.degrees = mark, settings, kernel, degrees
         self.multiplied = self.replaced = False
 
     def __torch_function__(self, func: Any, *call: Any, **named: Any) -> Any:
@@ -125,8 +129,10 @@ class _ReplaceSdpa(subclass.Replace):
         patched, is_self = self.mark.patched, not self.mark.always_dense and call.is_self_attention()
         self.replaced = self.replaced or is_self
         if torch.compiler.is_compiling():
-            return compiled.attend(*call, patched.tag, self.mark.layer_tag, self.kernel, self.split.ulysses)
+            return compiled.attend(*call, patched.tag, self.mark.layer_tag, self.kernel, self.degrees.ulysses)
         if patched.exchange is not None:
-            return patched.answer(self.mark.layer, call, self.kernel, self.split)
-        out = patched.attend(self.mark.layer, self.settings, call, self.split) if self.settings and is_self else None
+            return attention.answer(patched, self.mark.layer, call, self.kernel, self.degrees)
+        out = None
+        if self.settings and is_self:
+            out = attention.attend(patched, self.mark.layer, self.settings, call, self.degrees)
         return dense.attend(patched, call, self.kernel, is_self) if out is None else out

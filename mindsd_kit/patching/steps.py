@@ -1,10 +1,27 @@
 """Reads the step of a forward pass from the scheduler that is driving it."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
 
 from mindsd_kit.patching import upstream
 from mindsd_kit.sparse.schedule import Step
+
+
+class Timestep(NamedTuple):
+    """What a forward pass says about its time."""
+
+    value: float | None
+    is_comparable: bool  # whether the value is in the scheduler's units
+    per_token: bool
+
+    @classmethod
+    def read(cls, argument: torch.Tensor | None, convert: Callable[[float], float] | None) -> "Timestep":
+        # With a timestep per token, conditioning tokens have lower ones.
+        value = None if argument is None or argument.is_meta else (convert or float)(float(argument.max()))
+        return cls(value, convert is not None, argument is not None and argument.ndim > 1)
 
 
 class Clock:
@@ -24,18 +41,13 @@ class Clock:
         self._timestep: float | None = None
         self._direction = 0.0
 
-    def tick(
-        self, pipeline: object, scheduler: Any, timestep: float | None, is_comparable: bool, per_token: bool
-    ) -> bool:
-        """Call before each forward pass. Returns whether the schedule has started over.
-
-        `is_comparable` says that `timestep` is in the scheduler's units.
-        """
+    def tick(self, pipeline: object, scheduler: Any, timestep: Timestep) -> bool:
+        """Call before each forward pass. Returns whether the schedule has started over."""
         schedule = getattr(scheduler, "timesteps", None)
         is_same = schedule is not None and schedule is self._schedule
         timesteps = self._timesteps if is_same else _timesteps_in_use(scheduler)
-        position = _find(scheduler, timesteps, timestep if is_comparable else None, per_token)
-        turned = self._turns_round(timestep)
+        position = _find(scheduler, timesteps, timestep.value if timestep.is_comparable else None, timestep.per_token)
+        turned = self._turns_round(timestep.value)
         if position is None:
             self.step = self.index = None
             return turned and self._schedule is None

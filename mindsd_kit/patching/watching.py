@@ -3,18 +3,22 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from mindsd_kit.errors import MindsdError, UnsupportedModelError
+from mindsd_kit import subclass
+from mindsd_kit.errors import BusyError, MindsdError, UnsupportedModelError
 from mindsd_kit.models import conditioning, family_of
-from mindsd_kit.patching import entry, installing, running, subclass, upstream
+from mindsd_kit.patching import context, entry, installing, upstream
+from mindsd_kit.patching.context import Generation
 from mindsd_kit.patching.patch_state import Patch, patch_of
 from mindsd_kit.patching.patched_model import patched_model_of
 
 logger = logging.getLogger("mindsd_kit")
+
+_in_use: dict[int, object] = {}  # by the pipeline's identity, since a shallow copy shares its patch
 
 
 def components(target: object) -> Mapping[str, Any]:
@@ -26,29 +30,77 @@ def components(target: object) -> Mapping[str, Any]:
 
 
 def start(target: object, patch: Patch) -> None:
+    """On any error, the pipeline's present patch is back."""
+    if callable(target) and not isinstance(target, torch.nn.Module):
+        with contextlib.ExitStack() as undo:
+            for feature in reversed(present.features if (present := patch_of(target)) else []):
+                feature.remove(target)
+                undo.callback(feature.install, target)
+            for feature in patch.features:
+                undo.callback(feature.remove, target)
+                feature.install(target)
+            undo.pop_all()
+        subclass.apply(target, _methods)
+        vars(target)["_mindsd_patch"] = patch
     for part in components(target).values():
         if patched_model_of(upstream.uncompiled(part)):
             entry.cover(part)
-    if callable(target) and not isinstance(target, torch.nn.Module):
-        subclass.apply(target, _methods)
-        vars(target)["_mindsd_patch"] = patch
 
 
 def stop(target: object) -> None:
     for part in components(target).values():
         entry.uncover(part)
-    if patch_of(target) is not None:
+    if (patch := patch_of(target)) is not None:
         del vars(target)["_mindsd_patch"]
         subclass.undo(target, _methods)
+        for feature in reversed(patch.features):
+            feature.remove(target)
+
+
+@contextlib.contextmanager
+def calling(pipeline: Any, patch: Patch) -> Iterator[Generation]:
+    """One generation, around a call of the patched pipeline or of another that shares its components.
+
+    A call inside it joins that generation, as when a subclass calls itself for each of several prompts.
+    """
+    outer = context.get()
+    if outer.pipeline is pipeline and (generation := outer.generations.get(patch)) and not generation.is_denoising:
+        yield generation
+        return
+    with _claimed(pipeline):
+        generations = {patch: (generation := patch.begin())}
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(context.using(pipeline=pipeline, generations=generations, extra_inputs={}))
+                _catch_up(pipeline, patch, generation)
+                for feature in patch.features:
+                    stack.enter_context(feature.during(generation, pipeline))
+                yield generation
+        finally:
+            for each in generations.values():
+                each.end()
+        for each in generations.values():  # Not after an error, which the other ranks may not have met.
+            each.gather_reports()
+
+
+@contextlib.contextmanager
+def _claimed(pipeline: object) -> Iterator[None]:
+    claim = object()
+    if _in_use.setdefault(id(pipeline), claim) is not claim:  # `setdefault` is atomic.
+        raise BusyError(
+            f"this {type(pipeline).__name__} is in use: its scheduler can follow only one call at a time. Wait for "
+            "that call to return, or give each thread a pipeline with a scheduler of its own, made with from_pipe"
+        )
+    try:
+        yield
+    finally:
+        del _in_use[id(pipeline)]
 
 
 def _methods(base: Any) -> dict[str, Any]:
     @functools.wraps(base.__call__)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (patch := patch_of(self)) is None:
-            return base.__call__(self, *args, **kwargs)
-        with running.announce(self) as run:
-            _catch_up(self, patch, run)
+        with calling(self, patch) if (patch := patch_of(self)) else contextlib.nullcontext():
             return base.__call__(self, *args, **kwargs)
 
     def __setattr__(self: Any, name: str, value: object) -> None:
@@ -58,33 +110,33 @@ def _methods(base: Any) -> dict[str, Any]:
             with contextlib.suppress(MindsdError):
                 _adopt(self, patch, name, value)
 
-    return {"__call__": __call__, "__setattr__": __setattr__, **conditioning.pipeline_methods(base)}
+    overrides = conditioning.pipeline_methods(base, lambda: context.get().extra_inputs)
+    return {"__call__": __call__, "__setattr__": __setattr__, **overrides}
 
 
-def _catch_up(pipeline: Any, patch: Patch, run: running.Run) -> None:
+def _catch_up(pipeline: Any, patch: Patch, generation: Generation) -> None:
     """A model that runs unpatched must not leave the last generation's report standing."""
     for name, part in components(pipeline).items():
         try:
             _adopt(pipeline, patch, name, part)
         except MindsdError as error:
             problem = f"{name} was set after patch(), and runs unpatched: {error}"
-            patch.generation_of(run).cannot(problem)
+            generation.cannot(problem)
             logger.warning("%s", problem)
         else:
             if name in patch.patched_models and part is not None and not patched_model_of(upstream.uncompiled(part)):
-                patch.generation_of(run).note(f"{name} is no longer patched")
+                generation.note(f"{name} is no longer patched")
 
 
 def _adopt(pipeline: Any, patch: Patch, name: str, part: object) -> None:
     model = upstream.uncompiled(part)
     if not isinstance(model, torch.nn.Module):
         return
-    if (
-        patched_model_of(model) is None and model not in patch.models
-    ):  # One that it has been on was unpatched by choice.
+    # A model that the patch has been on before was unpatched by choice.
+    if patched_model_of(model) is None and model not in patch.models:
         if family := family_of(model):
-            installing.apply(pipeline, {model: installing.patched_model_for(name, model, family, patch)})
-            logger.info("patched %s (%s), which was set after patch()", name, type(model).__name__)
+            with installing.applied(pipeline, patch, {model: installing.patched_model_for(name, model, family, patch)}):
+                logger.info("patched %s (%s), which was set after patch()", name, type(model).__name__)
         elif name.startswith(("transformer", "unet")) and model not in patch.left_alone:
             raise UnsupportedModelError(f"{type(model).__name__} is of no known family")
     if patched := patched_model_of(model):

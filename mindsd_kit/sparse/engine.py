@@ -18,7 +18,7 @@ from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse import schedule
 from mindsd_kit.sparse.methods.table import METHODS
-from mindsd_kit.sparse.report import Report, Tally, combine_ranks
+from mindsd_kit.sparse.report import Report, Tally
 from mindsd_kit.sparse.reuse import PlanMemory
 from mindsd_kit.sparse.schedule import Layer, Settings, Step
 from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
@@ -75,14 +75,6 @@ class Engine:
         self._warn_if_nothing_was_sparse()
         self._memory = PlanMemory()
 
-    def forget(self, layer: Layer) -> None:
-        """Drops what was kept for a layer, whose heads are others from now on."""
-        self._memory.forget(layer)
-
-    def pool_report(self, gather: Callable[[Report], list[Report]]) -> None:
-        """Exchange reports with the other ranks. Done as they run, so that any one rank can ask later."""
-        self._tally.ranks = gather(self._tally.report(self.config))
-
     def set_step(self, i: int, total: int) -> None:
         """Take the step from the user, who may begin another generation with it."""
         step = schedule.read_step(i, total)
@@ -94,7 +86,7 @@ class Engine:
     def report(self) -> Report:
         if self._in_last_step():  # Without a layer count, this is the first sign that the generation is over.
             self._warn_if_nothing_was_sparse()
-        return combine_ranks(self._tally.ranks) if self._tally.ranks else self._tally.report(self.config)
+        return self._tally.report(self.config)
 
     def settings(self, layer: Layer, tokens: float, device: torch.device | None) -> Settings | None:
         """What the config asks for, which is known before Q, K and V are. `tokens` may be an upper bound."""

@@ -163,7 +163,6 @@ class Tally:
     estimates: Counter[Layer] = field(default_factory=Counter)
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     rules_used: set[int] = field(default_factory=set)
-    ranks: list[Report] = field(default_factory=list)  # under sequence parallelism, every rank's own report
     warned: bool = False
 
     def add_sparse(self, backend: str, work: torch.Tensor, layer: Layer, error: torch.Tensor | None) -> None:

@@ -92,6 +92,3 @@ class PlanMemory:
     def period(self, reuse_steps: int | None) -> int:
         """For how many steps a plan is kept. Without `reuse_steps`, the length of the schedule decides."""
         return 1 if self._step is None else reuse_steps or max(self._step.total // _ORDERINGS_PER_GENERATION, 1)
-
-    def forget(self, layer: Layer) -> None:
-        self._entries = {key: entry for key, entry in self._entries.items() if key[0] != layer}

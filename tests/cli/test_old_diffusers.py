@@ -16,7 +16,7 @@ def test_a_pipeline_from_a_newer_diffusers(mindsd):
 
 def test_ulysses_is_refused_before_weights_load(mindsd, monkeypatch):
     monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
-    monkeypatch.setattr("mindsd_kit.patching.ulysses.world_size", lambda: 2)
+    monkeypatch.setattr("mindsd_kit.parallel.groups.world_size", lambda: 2)
     monkeypatch.setattr(diffusers, "__version__", "0.36.0")
     result = mindsd("generate", "--ulysses", 2)
     assert result.code == 2

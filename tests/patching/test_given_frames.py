@@ -96,7 +96,7 @@ def test_kandinskys_and_skyreels_pictures():
 def test_frames_with_a_lower_timestep_are_given_ones():
     def found(name, timestep):
         inputs = {"timestep": torch.tensor(timestep), "hidden_states": torch.zeros(1, 4, 3, 2, 4)}
-        return FAMILIES[name].pictures([(3, 1, 2)], type("Config", (), {"out_channels": 4}), inputs, None)[0].given
+        return FAMILIES[name].visual_spans([(3, 1, 2)], type("Config", (), {"out_channels": 4}), inputs, None)[0].given
 
     assert found("WanTransformer3DModel", [[0, 0, 900, 900, 0, 900]]) == (0,)
     assert found("WanTransformer3DModel", [[900] * 6, [500] * 6]) == ()

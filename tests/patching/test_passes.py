@@ -1,7 +1,10 @@
 """Each pass finds its generation, step, branch and grids from the pipeline that is really running."""
 
+import contextlib
 import copy
+import dataclasses
 import gc
+import inspect
 import threading
 import types
 import weakref
@@ -12,11 +15,14 @@ import pytest
 import torch
 
 from mindsd_kit import patch, unpatch
-from mindsd_kit.errors import FallbackError
+from mindsd_kit.errors import BusyError, FallbackError
 from mindsd_kit.models import FAMILIES
 from mindsd_kit.parallel import groups
 from mindsd_kit.patching import features, set_aside
-from mindsd_kit.patching.features.feature import Feature
+from mindsd_kit.patching.context import State
+from mindsd_kit.patching.patch_state import PipelineFeature, patch_of
+from mindsd_kit.patching.patched_model import Feature
+from mindsd_kit.patching.watching import calling
 from tests.patching.test_steps import calls
 from tests.support import families, pipelines
 
@@ -107,7 +113,7 @@ def test_a_helper_that_holds_the_scheduler_is_no_pipeline(job, is_bare):
 def test_a_users_loop_gets_no_placeholder_from_guidance_parallel(job, monkeypatch):
     expected, pair = denoise(job), types.SimpleNamespace(rank=1, gather_objects=lambda value: [value])
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(groups, "peers", lambda *_, **__: types.SimpleNamespace(pair=pair))
+    monkeypatch.setattr(groups, "peers", lambda *_, **__: types.SimpleNamespace(guidance=pair))
     handle = patch(job.pipe, "dense", guidance_parallel=True)
     assert torch.equal(denoise(job), expected)
     assert "guidance was not run in parallel" in handle.report().notes[0]
@@ -211,7 +217,7 @@ def test_windows_are_one_generation_and_each_follows_the_schedule(passes):
     pipe(prompt="x", height=128, width=160, num_frames=161, num_inference_steps=4, output_type="latent")
     assert [(each.window, each.step) for each in passes] == [(w, (i, 3)) for w in range(3) for i in range(3)]
     assert calls(handle, layers=2) == (3, 3, 3)
-    assert [span.grid for span in passes[3].pictures][:2] == [(10, 4, 5), (3, 4, 5)]
+    assert [span.grid for span in passes[3].spans][:2] == [(10, 4, 5), (3, 4, 5)]
     assert not handle.report().notes
 
 
@@ -268,17 +274,87 @@ def test_a_loop_that_ends_early_says_so(job):
     assert handle.report().notes == ("denoising ended after step 1 of 4, short of dense_last_steps",)
 
 
+class Kept(State):
+    tensor = None
+
+    def release(self):
+        self.tensor = None
+
+
 @pytest.mark.parametrize("is_sibling", [False, True])
-def test_an_interrupt_frees_the_generations_memory(job, passes, is_sibling):
+def test_an_interrupted_generation_frees_its_memory(job, passes, is_sibling):
     def interrupt(*_):
-        passes[-1].generation.memory["kept"] = torch.ones(1)
+        passes[-1].generation.state(Kept).tensor = torch.ones(1)
         raise KeyboardInterrupt
 
-    patch(job.pipe, CONFIG)
+    handle, called = patch(job.pipe, CONFIG), sibling(job) if is_sibling else job
     with pytest.raises(KeyboardInterrupt):
-        (sibling(job) if is_sibling else job)(callback_on_step_end=interrupt)
-    assert passes[-1].generation.has_ended
-    assert not passes[-1].generation.memory
+        called(callback_on_step_end=interrupt)
+    if is_sibling:  # An unpatched pipeline does not say when its call ends.
+        called()
+        assert calls(handle) == (2, 1, 1)
+    assert passes[0].generation.has_ended
+    assert passes[0].generation.state(Kept).tensor is None
+
+
+def test_the_look_up_of_a_sibling_leaves_its_frame_alone(job):
+    def look(pipe, *_):
+        names.update(inspect.currentframe().f_back.f_locals)
+        return {}
+
+    names = set()
+    sibling(job)(callback_on_step_end=look)
+    plain, names = names, set()
+    patch(job.pipe, CONFIG)
+    sibling(job)(callback_on_step_end=look)
+    assert names == plain
+
+
+@pytest.mark.parametrize("from_thread", [False, True])
+def test_a_second_call_on_a_pipeline_in_use_is_refused_and_harms_nothing(job, from_thread):
+    def call_again(pipe, step, *_):
+        if step == 1:
+            with ThreadPoolExecutor(1) as pool, pytest.raises(BusyError, match="this WanPipeline is in use"):
+                pool.submit(job).result() if from_thread else job()
+        return {}
+
+    handle = patch(job.pipe, CONFIG)
+    expected, report = job(), handle.report()
+    assert torch.equal(job(callback_on_step_end=call_again), expected)
+    assert handle.report().computed_steps == report.computed_steps
+    assert torch.equal(job(), expected)
+
+
+def test_a_pipeline_feature_spans_each_call_and_a_failed_one_changes_nothing(job, monkeypatch):
+    events = []
+
+    class Logged(PipelineFeature):
+        def install(self, pipeline):
+            events.append(("install", self.config.sparsity))
+            if self.config.sparsity == 0.25:
+                raise MemoryError
+
+        def remove(self, pipeline):
+            events.append(("remove", self.config.sparsity))
+
+        @contextlib.contextmanager
+        def during(self, generation, pipeline):
+            yield
+            events.append(generation.engine.step)
+
+        def report(self, generation, report):
+            return dataclasses.replace(report, notes=("logged",))
+
+    monkeypatch.setattr("mindsd_kit.patching.api.PIPELINE_FEATURES", [Logged])
+    handle, other = patch(job.pipe, CONFIG, sparsity=0.5), sibling(job)
+    expected = job()
+    with pytest.raises(MemoryError):
+        patch(job.pipe, CONFIG, sparsity=0.25)
+    assert events[1:] == [(3, 4), ("remove", 0.5), ("install", 0.25), ("remove", 0.25), ("install", 0.5)]
+    with calling(other.pipe, patch_of(job.pipe)):
+        assert torch.equal(other(), expected)
+    handle.remove()
+    assert (events[-2:], handle.report().notes) == ([(3, 4), ("remove", 0.5)], ("logged",))
 
 
 def test_a_dropped_model_is_freed_without_the_garbage_collector():

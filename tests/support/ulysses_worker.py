@@ -17,7 +17,6 @@ from mindsd_kit.errors import OutOfMemoryError
 from mindsd_kit.models import family_of, find_modules
 from mindsd_kit.parallel import groups, plans
 from mindsd_kit.patching import quantize
-from mindsd_kit.patching.features import even_load
 from tests.patching import test_companions as companions
 from tests.support import examples, families, oracle, pipelines
 
@@ -52,7 +51,7 @@ def compare(job, keys=SPLIT, config=CONFIG, **call):
 
 
 def build(name):
-    """With four heads, so that two ranks have some to deal, and four have one each."""
+    """With four heads, so that four ranks have one each."""
     job = families.build(name)[0]
     for part, model in job.pipe.components.items():
         if family_of(model):
@@ -104,7 +103,6 @@ def quick():
     yield lambda: cached(build("wan"), SPLIT, CACHES[0])
     yield failing_together
     yield refusals
-    yield dealing
 
 
 def example():
@@ -270,19 +268,6 @@ def users_own_split():
     job.model.set_attn_processor(FluxAttnProcessor())
     with pytest.raises(MindsdError, match="load adapters first"):
         job()
-
-
-def dealing():
-    """Made-up work moves heads in every period. The result must not notice."""
-    job, deals = build("wan"), []
-
-    def shuffled(work, ranks):
-        deals.append(torch.randperm(4, generator=torch.Generator().manual_seed(len(deals))).view(ranks, -1).numpy())
-        return deals[-1]
-
-    with mock.patch.object(even_load, "deal", shuffled), mock.patch.object(even_load, "_WORTH_A_DEAL", -9):
-        compare(job, config={**CONFIG, "max_error": 0.05}, num_inference_steps=4)
-    assert len(deals) == 2 * 3  # before each sparse step but the first, for three layers
 
 
 def failing_together():

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.models import family_of, find_modules
-from mindsd_kit.patching.subclass import Replace
 from mindsd_kit.patching.upstream import attention_backends
+from mindsd_kit.subclass import Replace
 
 
 class _KernelTimer(Replace):

@@ -8,13 +8,23 @@ import torch
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.patching import block_stack, upstream
-from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.passes import Pass
-from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching.context import Pass, State
+from mindsd_kit.patching.patched_model import Feature, PatchedModel
 from mindsd_kit.sparse import schedule
 
 Call = Callable[..., Any]
 _TAKEN = "already has a cache"
+
+
+class CacheState(State):
+    def __init__(self) -> None:
+        self.records: dict[Hashable, Any] = {}
+        self.kept: Any = None
+
+    def release(self) -> None:
+        if isinstance(self.kept, tuple):
+            self.kept[1].drop_gap()
+        self.kept = None
 
 
 class StepCache(Feature):
@@ -47,7 +57,7 @@ class StepCache(Feature):
             self._stand_back(current, "the model is called from inside a compiled graph")
 
     def around(self, current: Pass, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        records = current.generation.records
+        records = current.generation.state(CacheState).records
         if self not in records:  # The user may have enabled a cache since the last generation.
             records[self] = self._obstacle(current.pipeline, current.model)
             self.install(current.model)  # Or replaced a list, whose blocks would then run on top of their residual.
@@ -65,15 +75,16 @@ class StepCache(Feature):
 
     def state(self, current: Pass, make: Callable[[], Any]) -> Any:
         """What is kept in this window, for whichever model ran last."""
-        memory = current.generation.memory
-        if StepCache not in memory:
-            memory[StepCache] = make()
-        return memory[StepCache]
+        state = current.generation.state(CacheState)
+        if state.kept is None:
+            state.kept = make()
+        return state.kept
 
     def was_cut(self, current: Pass, cut: block_stack.Cut) -> bool:
         """After a computed pass: whether it left residuals. If not, the cache rests for this generation."""
         if not cut.found:
-            current.generation.records[self] = f"{type(current.model).__name__} does not loop over its lists of blocks"
+            reason = f"{type(current.model).__name__} does not loop over its lists of blocks"
+            current.generation.state(CacheState).records[self] = reason
         return bool(cut.found)
 
     def protected(self, step: schedule.Step) -> tuple[int, int]:
@@ -86,7 +97,7 @@ class StepCache(Feature):
     def count(self, current: Pass, was_skipped: bool) -> None:
         """A step counts as cached only if no pass of it ran the blocks."""
         assert current.step is not None
-        moment, records = (current.window, current.step.number), current.generation.records
+        moment, records = (current.window, current.step.number), current.generation.state(CacheState).records
         if not was_skipped:
             records[StepCache] = moment
         current.generation.engine.mark_cached(records.get(StepCache) != moment)

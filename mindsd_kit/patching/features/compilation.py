@@ -7,9 +7,8 @@ from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.blocks import blocks_of
-from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.passes import Generation, Pass
-from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching.context import Generation, Pass
+from mindsd_kit.patching.patched_model import Feature, PatchedModel
 from mindsd_kit.sparse.report import Report
 
 _MARK = "_mindsd_compiled"  # the identity of our compiled call, so that a later one of the user's is left alone

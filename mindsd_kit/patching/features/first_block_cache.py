@@ -6,8 +6,8 @@ import torch
 
 from mindsd_kit.cache.placement import distance, magnitude
 from mindsd_kit.patching.block_stack import Cut
-from mindsd_kit.patching.features.cache import Call, StepCache, branch_of
-from mindsd_kit.patching.passes import Pass
+from mindsd_kit.patching.context import Pass
+from mindsd_kit.patching.features.cache import CacheState, Call, StepCache, branch_of
 
 
 class _Kept(NamedTuple):
@@ -32,7 +32,7 @@ class FirstBlockCache(StepCache):
         cut = Cut(current.model, after_first=True)
         if kept is None or not first <= step.number < step.total - last:
             output = cut.run(call, args, kwargs)
-        elif (self, "traced") in current.generation.records:
+        elif (self, "traced") in current.generation.state(CacheState).records:
             # A whole-model graph cannot stop to decide. So it is run short, and again in full if that will not do.
             output = cut.skip(kept.others, kept.has_base).run(call, args, kwargs)
             if not self._is_close(cut, kept):
@@ -43,7 +43,7 @@ class FirstBlockCache(StepCache):
             output = cut.run(call, args, kwargs)
 
         if cut.was_traced:
-            current.generation.records[self, "traced"] = True
+            current.generation.state(CacheState).records[self, "traced"] = True
         self.count(current, was_skipped=cut.given is not None)
         if cut.given is not None:
             branches[key] = kept._replace(seen=step.number)

@@ -15,9 +15,9 @@ from mindsd_kit.cache.nested import map_nested, tensors_in
 from mindsd_kit.cache.replay import EDITED, Replay, with_latents
 from mindsd_kit.cache.tape import Redo, untaped
 from mindsd_kit.patching.block_stack import Cut
-from mindsd_kit.patching.features.cache import Call, StepCache, branch_of
+from mindsd_kit.patching.context import Generation, Pass
+from mindsd_kit.patching.features.cache import CacheState, Call, StepCache, branch_of
 from mindsd_kit.patching.features.guidance import turn_of
-from mindsd_kit.patching.passes import Generation, Pass
 from mindsd_kit.sparse.report import Report
 
 _NO_REPLAY = "cached steps were predicted without replay: {}"
@@ -59,7 +59,7 @@ class ReplayCache(StepCache):
         return replay.watch(output, redo, position, is_computed)
 
     def report(self, generation: Generation, report: Report) -> Report:
-        if not any(map(bool, generation.records.get(EDITED, ()))):
+        if not any(map(bool, generation.state(CacheState).records.get(EDITED, ()))):
             return report
         return dataclasses.replace(report, notes=(*report.notes, _NO_REPLAY.format(EDITED)))
 
@@ -76,9 +76,8 @@ class ReplayCache(StepCache):
                     f"the {chooser.fixed} steps that must run use up the cache's budget, so all others are predicted; "
                     "raise the budget, or lower dense_first_steps and dense_last_steps"
                 )
-        engine, edits = generation.engine, generation.records.setdefault(EDITED, [])
+        engine, edits = generation.engine, generation.state(CacheState).records.setdefault(EDITED, [])
         replay = Replay(current.scheduler, lambda reason: engine.note(_NO_REPLAY.format(reason)), edits)
-        generation.on_end.callback(replay.drop_gap)
         return Forecast(chooser), replay
 
     def _latents(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:

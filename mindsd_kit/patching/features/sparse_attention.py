@@ -4,9 +4,8 @@ from typing import Any
 
 from mindsd_kit.errors import UnsupportedModelError
 from mindsd_kit.patching import sdpa_hook
-from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.passes import Pass
-from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching.context import Pass
+from mindsd_kit.patching.patched_model import Feature, PatchedModel
 from mindsd_kit.sparse import schedule
 
 

@@ -6,15 +6,21 @@ from typing import Any
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.models import find_modules
-from mindsd_kit.parallel import agreement, groups, splitting
+from mindsd_kit.parallel import checks, groups, splitting
 from mindsd_kit.parallel.exchange import Exchange
 from mindsd_kit.parallel.plans import plan_of
-from mindsd_kit.patching import ulysses, versions
-from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.passes import Pass
-from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching import upstream, versions
+from mindsd_kit.patching.companions import check_companions
+from mindsd_kit.patching.context import Pass, State
+from mindsd_kit.patching.patched_model import Feature, PatchedModel
 
 _WHOLE = "every rank ran whole passes, because {}"
+
+
+class _Checked(State):
+    """The user may have changed the model since the last generation, so each one checks it again."""
+
+    is_done = False
 
 
 class Ulysses(Feature):
@@ -24,15 +30,15 @@ class Ulysses(Feature):
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         family, cache = self.patched.family, self.config.cache
-        if (plan := plan_of(model, family)) is None:
-            raise ulysses.unsplittable(type(model).__name__)
+        if (plan := plan_of(model, family, upstream.split_plan(model))) is None:
+            raise checks.unsplittable(type(model).__name__)
         self._plan = plan
         for heads, _ in filter(None, map(family.head_shape, find_modules(model, family.self_attention))):
-            ulysses.check_heads(heads, self.config.ulysses)
+            checks.check_heads(heads, self.config.ulysses)
         if plan.needs_last_block and cache is not None and cache.method == "first_block":
             raise ConfigError(f"ulysses: a split {type(model).__name__} has no first_block cache; use method: replay")
-        agreement.check_companions("ulysses", target, model)
-        ulysses.check_processes(self.config.ulysses, self.config.guidance_parallel)
+        check_companions("ulysses", target, model)
+        checks.check_processes(self.config.ulysses, self.config.guidance_parallel)
         versions.require_ulysses()
 
     def install(self, model: Any) -> None:
@@ -51,13 +57,13 @@ class Ulysses(Feature):
     def begin_pass(self, current: Pass) -> None:
         if current.traced:
             current.generation.cannot(_WHOLE.format("the model is called from inside a compiled graph"))
-        elif self not in current.generation.records:  # The user may have changed the model since the last generation.
-            agreement.check_companions("ulysses", current.pipeline, current.model)
-            agreement.check_inputs("ulysses", [self._exchange.group], current.inputs)
+        elif not (checked := current.generation.state(_Checked, self)).is_done:
+            check_companions("ulysses", current.pipeline, current.model)
+            checks.check_inputs("ulysses", current.generation.ranks, current.inputs)
             if not splitting.is_in_place(current.model, self._plan):
                 splitting.remove(current.model)
                 splitting.install(current.model, self._plan, self._exchange)
-            current.generation.records[self] = None
+            checked.is_done = True
 
     def around(self, current: Pass, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         exchange, names = self._exchange, self.patched.forward_parameters
@@ -65,13 +71,10 @@ class Ulysses(Feature):
         if obstacle := next((name for name in self._plan.unless if given.get(name)), None):
             current.generation.cannot(_WHOLE.format(f"{obstacle} cannot be split"))
             return call(*args, **kwargs)
-        picture = sum(span.length for span in current.pictures or ())
+        picture = sum(span.length for span in current.spans or ())
         exchange.is_active, exchange.picture, exchange.text = True, picture, 0
         try:
             args, kwargs = exchange.on_arguments(self._plan.inputs.get("", {}), names, args, kwargs)
             return call(*args, **kwargs)
         finally:
             exchange.is_active = False
-
-    def end_pass(self, current: Pass) -> None:
-        current.generation.engine.pool_report(self._exchange.group.gather_objects)

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from mindsd_kit import subclass
 from mindsd_kit.layers.rel_pos import rel_pos_attention
 from mindsd_kit.layers.rolling import roll
 from mindsd_kit.models import Family
-from mindsd_kit.patching import subclass, upstream
-from mindsd_kit.patching.features.feature import Feature
-from mindsd_kit.patching.passes import Generation
+from mindsd_kit.patching import upstream
+from mindsd_kit.patching.context import Generation
 from mindsd_kit.patching.patch_state import Patch
-from mindsd_kit.patching.patched_model import PatchedModel
+from mindsd_kit.patching.patched_model import Feature, PatchedModel
 from mindsd_kit.sparse.report import Report
 
 _ROLLING_LAYERS = {"SwinLayer", "Swin2SRLayer", "Swinv2Layer"}

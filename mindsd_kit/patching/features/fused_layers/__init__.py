@@ -4,12 +4,12 @@ import dataclasses
 import sys
 from typing import Any
 
+from mindsd_kit import subclass
 from mindsd_kit.config import Config
-from mindsd_kit.patching import subclass
-from mindsd_kit.patching.features.feature import Feature
+from mindsd_kit.patching.context import Generation
 from mindsd_kit.patching.features.fused_layers import norms, rotary
-from mindsd_kit.patching.features.fused_layers.swap import MARK
-from mindsd_kit.patching.passes import Generation
+from mindsd_kit.patching.features.fused_layers.swap import MARK, Uses
+from mindsd_kit.patching.patched_model import Feature
 from mindsd_kit.sparse.engine import Engine
 from mindsd_kit.sparse.report import Report
 from mindsd_kit.sparse.warmup import Shape, autocast_dtype
@@ -45,7 +45,7 @@ class FusedLayers(Feature):
                     swap.warm_up(module, like, shape.head_size, engine.note_fallback)
 
     def report(self, generation: Generation, report: Report) -> Report:
-        used = [(swap.name, len(generation.records.get((self.patched, swap.name), ()))) for swap in _SWAPS]
+        used = [(swap.name, len(generation.state(Uses, (self.patched, swap.name)).modules)) for swap in _SWAPS]
         if not (swapped := ", ".join(f"{name} in {count} modules" for name, count in used if count)):
             return report
         return dataclasses.replace(report, notes=(*report.notes, f"fused operators in {self.patched.name}: {swapped}"))

@@ -7,9 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.patching.subclass import Methods
+from mindsd_kit.patching.context import State
+from mindsd_kit.subclass import Methods
 
-MARK = "_mindsd_fused"  # on a swapped module: its patched
+MARK = "_mindsd_fused"  # on a swapped module: its PatchedModel
+
+
+class Uses(State):
+    def __init__(self) -> None:
+        self.modules: set[int] = set()  # the identities of those that have run one kind of fused operator
 
 
 class Swap(NamedTuple):
@@ -36,5 +42,5 @@ def counted(module: torch.nn.Module, name: str, operator: Operator[torch.Tensor]
     """The operator, with its use by an active module and any fallback noted for the report."""
     patched: Any = vars(module)[MARK]
     generation = patched.current.generation
-    generation.records.setdefault((patched, name), set()).add(id(module))
+    generation.state(Uses, (patched, name)).modules.add(id(module))
     return functools.partial(operator, on_fallback=generation.engine.note_fallback)

@@ -1,4 +1,4 @@
-"""What the seam learns about one attention call."""
+"""One intercepted attention call."""
 
 import math
 from typing import NamedTuple
@@ -9,13 +9,6 @@ import torch
 def most_tokens(inputs: list[torch.Tensor]) -> float:
     """An upper bound on the sequence that a module makes of its `[B, S, C]` inputs."""
     return sum(x.shape[1] for x in inputs if x.ndim == 3) or math.inf
-
-
-class Split(NamedTuple):
-    """The degrees of context parallelism."""
-
-    ulysses: int = 1
-    ring: int = 1
 
 
 class SdpaCall(NamedTuple):
