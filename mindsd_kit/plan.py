@@ -116,9 +116,9 @@ class BlockPlan:
     def work_by_sample(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
         """The same for each sample, `[B, 2]`."""
         sizes = (q.shape[1], q.shape[2]), k.shape[2], self.block_size, self.summary_size, self.exact_rows, q.device
-        per_block, base, first = _pairs(self.key_lengths, *sizes)
+        per_block, base = _pairs(self.key_lengths, *sizes)
         attending = self.block_mask.expand(*q.shape[:2], -1, -1).sum(dim=1, dtype=torch.int32)
-        return torch.addcmul(base, (attending * per_block).sum(dim=(1, 2))[:, None], first)
+        return base + (attending[:, None] * per_block).sum(dim=(2, 3))
 
 
 @derived
@@ -130,12 +130,12 @@ def _pairs(
     summary_size: int,
     exact_rows: int,
     device: torch.device,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The pairs that keeping each block adds; those of a plan that keeps none, and of dense attention; and (1, 0)."""
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The pairs that keeping each block adds, and those with none kept. Axis 1 is the plan and dense attention."""
     (heads, q_len), (q_block, k_block) = heads_and_queries, block_size
     queries = torch.arange(q_len, 0, -q_block, device=device).clamp(max=q_block)
     starts = torch.arange(0, k_len, k_block, device=device)[None]
     keys = ((k_len if lengths is None else lengths[:, None]) - starts).clamp(0, k_block)
-    summaries = (keys + summary_size - 1) // summary_size if summary_size else 0 * keys
-    base = torch.stack([q_len * summaries + exact_rows * keys, q_len * keys], dim=1).sum(dim=2) * heads
-    return queries[:, None] * (keys - summaries)[:, None], base, torch.arange(1, -1, -1, device=device)
+    summaries = (keys.int() + summary_size - 1) // summary_size if summary_size else 0 * keys
+    base = torch.stack([q_len * summaries.long() + exact_rows * keys, q_len * keys], dim=1).sum(dim=2) * heads
+    return queries[:, None] * torch.stack([keys - summaries, 0 * keys], dim=1)[:, :, None], base

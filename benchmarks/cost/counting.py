@@ -46,7 +46,7 @@ class Counting(TorchDispatchMode):
         for x in fresh:
             self._hold(x.untyped_storage())
         if (fresh or writes_values(func)) and name not in _ALLOCATIONS and any(x.numel() for x in outputs):
-            self.launches.append(describe(func, args, inputs, outputs))
+            self.launches.append(describe(func, args, kwargs, inputs, outputs))
         return result
 
     def _on_device(self, values: Any) -> list[torch.Tensor]:

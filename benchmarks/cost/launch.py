@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.cost.ai_core import runs_on_ai_core
+
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _COPIES = {"copy", "clone", "_to_copy"}
 _OVERWRITES = {"copy", "fill", "zero"}
@@ -14,15 +16,6 @@ _LOOKUPS = {"index_select", "index", "gather"}
 _SORTS = {"sort", "topk", "kthvalue", "median"}
 _SCATTERS = {"scatter", "scatter_add", "scatter_reduce", "index_put", "index_copy", "index_add"}
 _SHORTEST_RUN = 32  # bytes; a lookup of shorter runs goes element by element
-
-# The dtypes that an A2's AI Cores take, from the operators' sources in CANN's ops-math and ops-nn.
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32}
-_AI_CORE_DTYPES: dict[str, set[torch.dtype]] = {
-    **dict.fromkeys(_SORTS, _FLOATS),
-    **dict.fromkeys(_SCATTERS, _FLOATS | {torch.int32, torch.int8, torch.uint8}),
-    "cumsum": _FLOATS | {torch.int32},
-    **{name: set() for name in ("searchsorted", "bucketize", "linalg_cholesky_ex")},
-}
 
 
 class Launch(NamedTuple):
@@ -35,11 +28,16 @@ class Launch(NamedTuple):
     # What CANN adds: it makes inputs contiguous and of one dtype first, and sends what its cores lack to the AI CPU.
     staged: int = 0  # bytes
     ai_cpu_elements: int = 0
+    dtype: torch.dtype | None = None  # of the result
     waits: bool = False  # the host reads the result
 
 
 def describe(
-    operator: Any, args: Sequence[Any], inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    operator: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
 ) -> Launch:
     """The launch of an ATen operator. `inputs` lacks what is passed as `out`."""
     name = operator.overloadpacket.__name__.removesuffix("_")
@@ -53,9 +51,7 @@ def describe(
         sizes[0], written = 0, inputs[-1].nbytes  # CANN's ScatterUpdate writes whole rows in place.
     elif name in _SCATTERS or name == "searchsorted":
         single = inputs[-1].numel() if name != "scatter" else inputs[1].numel()
-    on_ai_cpu = (name in _AI_CORE_DTYPES and result.dtype not in _AI_CORE_DTYPES[name]) or any(
-        x.dtype == torch.float64 and x.ndim for x in (*inputs, *outputs)
-    )
+    on_ai_cpu = not runs_on_ai_core(name, args, kwargs, inputs, result)
     return Launch(
         name,
         moved=sum(sizes) + written,
@@ -65,6 +61,7 @@ def describe(
         single_elements=single,
         staged=0 if name in _COPIES else _staged_bytes(name, read, result),
         ai_cpu_elements=max(x.numel() for x in (*inputs, *outputs)) if on_ai_cpu else 0,
+        dtype=result.dtype,
     )
 
 

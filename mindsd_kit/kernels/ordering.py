@@ -53,7 +53,8 @@ def row_numbers(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
     """`[B, N, length of the order]`: where those tokens are in `as_rows(x)`."""
     batch, heads, tokens, _ = x.shape
     first = _first_rows(batch, heads, tokens, is_token_major(x), x.device)
-    return torch.add(first, order, alpha=heads if is_token_major(x) else 1)
+    # Not `add` with `alpha`, which Ascend computes in float32: rows past 2**24 would be wrong.
+    return first + (order * heads if is_token_major(x) else order)
 
 
 @constant
@@ -79,7 +80,26 @@ def spread_positions(lengths: torch.Tensor, count: int) -> torch.Tensor:
     An even stride would meet the same few columns of a grid, so the golden ratio shifts each within its stretch.
     """
     index = torch.arange(count, device=lengths.device)
-    return (index * 65536 + (index * 40503 + 32768) % 65536) * lengths // (65536 * count)
+    return floor_divide((index * 65536 + (index * 40503 + 32768) % 65536) * lengths, 65536 * count)
+
+
+# Ascend runs the plain forms of the next three on its slow AI CPU. benchmarks/cost/ai_core.py lists what it does not.
+
+
+def floor_divide(x: torch.Tensor, divisor: int) -> torch.Tensor:
+    """`x // divisor` for int64 values that int32 cannot hold. The quotient must be below 2**21."""
+    return x // divisor if x.is_cpu else ((x - x % divisor).float() / divisor).round_().long()
+
+
+def gather_flags(flags: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """`gather` for bool. CANN takes long rows only in the wider types, and short ones as bytes too."""
+    if flags.device.type == "cuda" or flags.is_cpu or flags.shape[dim] <= 4096:
+        return flags.view(torch.int8).gather(dim, index).view(torch.bool)
+    return flags.half().gather(dim, index).bool()
+
+
+def pad_flags(flags: torch.Tensor, padding: tuple[int, ...]) -> torch.Tensor:
+    return F.pad(flags.view(torch.int8), padding).view(torch.bool)
 
 
 def summarise(ordered: torch.Tensor, plan: BlockPlan) -> torch.Tensor:

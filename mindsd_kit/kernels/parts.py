@@ -58,7 +58,7 @@ def ordered_slices(
     for start in range(0, tokens, step):
         piece = order[:, :, start : start + step]
         missing = -piece.shape[2] % group
-        rows = reorder(x, F.pad(piece, (0, missing)) if missing else piece)[0].float().unflatten(1, (-1, group))
+        rows = reorder(x, F.pad(piece.int(), (0, missing)) if missing else piece)[0].float().unflatten(1, (-1, group))
         if count is None and not missing:
             yield rows, None
             continue

@@ -41,14 +41,14 @@ def picked(x: torch.Tensor, order: torch.Tensor | None, positions: torch.Tensor)
     if order is None:
         return reorder(x, positions)
     shape = (max(len(order), len(positions)), order.shape[1], -1)
-    return reorder(x, order.expand(shape).gather(2, positions.expand(shape)))
+    return reorder(x, order.int().expand(shape).gather(2, positions.expand(shape)))
 
 
 def packed(tensors: Sequence[torch.Tensor], order: torch.Tensor | None, length: int) -> torch.Tensor:
     """`[tensors, B, N, length, D]` from BNSD tensors of one shape. Positions past their end repeat token 0."""
     first = tensors[0]
     order = steps(0, first.shape[2], 1, first.device)[None, None] if order is None else order
-    order = F.pad(order, (0, length - order.shape[2])) if length != order.shape[2] else order
+    order = F.pad(order.int(), (0, length - order.shape[2])) if length != order.shape[2] else order
     result = first.new_empty(len(tensors), *first.shape[:2], length, first.shape[3])
     rows: dict[bool, torch.Tensor] = {}
     for x, target in zip(tensors, result, strict=True):

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 
 from mindsd_kit.derived import derived
 from mindsd_kit.kernels.ascend import vendor
@@ -13,7 +12,7 @@ from mindsd_kit.kernels.attention.case import ragged_plans
 from mindsd_kit.kernels.attention.npu_rest import BLOCK, attend_rest
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Kernel
-from mindsd_kit.kernels.ordering import as_rows, constant, inverse, is_token_major, row_numbers
+from mindsd_kit.kernels.ordering import as_rows, constant, inverse, is_token_major, pad_flags, row_numbers
 from mindsd_kit.plan import BlockPlan, block_count
 
 KERNEL = "npu_block_sparse_attention"
@@ -84,12 +83,13 @@ def _with_rest(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     (q_block, k_block), mask, tokens = plan.block_size, plan.block_mask.expand(*q.shape[:2], -1, -1), k.shape[2]
     if missing := padded_query_blocks(mask.shape[2]) - mask.shape[2]:
-        mask = F.pad(mask, (0, 0, 0, missing))
+        mask = pad_flags(mask, (0, 0, 0, missing))
     length = block_count(mask.shape[3] * k_block, BLOCK) * BLOCK
     queries = packed([q], plan.query_order, mask.shape[2] * q_block)[0]
     pair = clear_padding(packed([k, v], plan.key_order, length), tokens, plan.key_lengths)
 
-    fine_mask = mask if k_block == BLOCK else mask.index_select(3, steps(0, length, BLOCK, q.device) // k_block)
+    starts = steps(0, length, BLOCK, q.device, torch.int32)
+    fine_mask = mask if k_block == BLOCK else mask.index_select(3, starts // k_block)
     whole = fine_mask & _whole_blocks(lengths_or(tokens, plan.key_lengths, q.device), length)
     out, lse, empty = _kept_blocks(queries, pair, whole, (q_block, BLOCK), scale)
     rest, rest_lse = attend_rest(queries, pair, mask, fine_mask, plan, tokens, scale)
@@ -106,11 +106,11 @@ def _kept_blocks(
     """Output, log-sum-exp and whether there is no key, as `[B, N, query blocks, block or 1, D or 1]`."""
     # An empty row is undefined for the operator, so it gets the first block, and its result is discarded.
     filled = mask.any(dim=3, keepdim=True)
-    mask = torch.where(filled, mask, _first_only(mask.shape[3], mask.device))
+    mask = torch.where(filled, mask.view(torch.int8), _first_only(mask.shape[3], mask.device))
     out, lse = vendor.operator(KERNEL)(
         q,
         *pair,
-        mask.view(torch.int8).contiguous(),
+        mask.contiguous(),
         list(block_size),
         q_input_layout="BNSD",
         kv_input_layout="BNSD",
@@ -130,7 +130,7 @@ def _whole_blocks(lengths: torch.Tensor, padded: int) -> torch.Tensor:
 
 @constant
 def _first_only(blocks: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(blocks, device=device) == 0
+    return (torch.arange(blocks, device=device) == 0).view(torch.int8)
 
 
 KERNELS = [Kernel(KERNEL, "npu", attend, _refusal, ragged_plans, _traits)]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from mindsd_kit.derived import derived
 from mindsd_kit.kernels.ascend.biases import attend_by_block, hiding_bias, split_scale
 from mindsd_kit.kernels.ascend.packing import group_counts, lengths_or, steps
-from mindsd_kit.kernels.ordering import constant, reorder
+from mindsd_kit.kernels.ordering import constant, gather_flags, reorder
 from mindsd_kit.plan import BlockPlan
 
 BLOCK = 128  # keys
@@ -61,7 +61,7 @@ def attend_rest(
 
     positions = columns.tail_positions.expand(2, batch, 1, BLOCK).flatten(0, 1)
     rest = reorder(pair.flatten(0, 1), positions).unflatten(0, (2, batch))
-    keeps_tail = fine_mask.gather(3, columns.tail_block.expand(batch, heads, q_blocks, 1))
+    keeps_tail = gather_flags(fine_mask, 3, columns.tail_block.expand(batch, heads, q_blocks, 1))
     bias = torch.where(keeps_tail, columns.tail_bias, tables.hidden)
     if size:
         means = pair[:, :, :, : groups * size].unflatten(3, (groups, size)).mean(dim=4)
@@ -101,11 +101,11 @@ def _tables(size: int, scale: float, dtype: torch.dtype, device: torch.device) -
 def _columns(lengths: torch.Tensor, size: int, groups: int, padded: int, scale: float, dtype: torch.dtype) -> Columns:
     device = lengths.device
     tables = _tables(size, scale, dtype, device)
-    tail_block = (lengths // BLOCK).clamp_(max=padded // BLOCK - 1)[:, None, None]
+    tail_block = (lengths.int() // BLOCK).clamp_(max=padded // BLOCK - 1).long()[:, None, None]
     counts = group_counts(lengths, groups * size, size)[:, 0, :, 0]
     return Columns(
         tail_block[..., None],
-        torch.add(steps(0, BLOCK, 1, device), tail_block, alpha=BLOCK),
+        steps(0, BLOCK, 1, device) + tail_block * BLOCK,
         tables.tail_bias.index_select(0, lengths % BLOCK)[:, None, None],
         *(table.index_select(0, counts.flatten()).view_as(counts) for table in (tables.group_bias, tables.mean_factor)),
     )

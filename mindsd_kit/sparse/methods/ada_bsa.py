@@ -53,7 +53,7 @@ def _block_mass(request: Request, q: torch.Tensor, k: torch.Tensor, real: torch.
     step = max(_SCORES_AT_ONCE // (q.shape[1] * tile_rows * len(places)), 1) * request.block_size[0]
     parts = []
     for start in range(0, q.shape[2], step):
-        queries = tiled(q[:, :, start : start + step]).flip(3).flatten(3).float() * (request.scale / stride)
+        queries = tiled(q[:, :, start : start + step]).float().flip(3).flatten(3) * (request.scale / stride)
         grouped = queries.unflatten(1, (k.shape[1], -1))
         with without_autocast(q.device):
             logits = (grouped.flatten(2, 3) @ keys.mT).unflatten(2, grouped.shape[2:4]).flatten(1, 2)
@@ -67,7 +67,7 @@ def _block_mass(request: Request, q: torch.Tensor, k: torch.Tensor, real: torch.
 
 def _select(request: Request, options: AdaBsaOptions, mass: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
     """Of the `free` blocks, the sink and the recent ones, and on top the heaviest of the rest."""
-    rank = free.cumsum(dim=3)
+    rank = free.cumsum(dim=3, dtype=torch.int32)
     fixed = torch.zeros_like(free)
     if options.keep_sink:
         fixed = fixed | (rank == 1)
@@ -81,7 +81,8 @@ def _select(request: Request, options: AdaBsaOptions, mass: torch.Tensor, free: 
         reached = heaviest.clamp(min=0).cumsum(dim=3)
         count = count.minimum((reached < options.cdf_threshold * reached[..., -1:]).sum(dim=3, keepdim=True) + 1)
     taken = torch.arange(mass.shape[3], device=mass.device) < count
-    return torch.zeros_like(ranked, dtype=torch.bool).scatter(3, ranked, taken.expand_as(ranked)) | (free & fixed)
+    chosen = torch.zeros_like(ranked, dtype=torch.int8).scatter(3, ranked, taken.view(torch.int8).expand_as(ranked))
+    return chosen.view(torch.bool) | (free & fixed)
 
 
 def _own_blocks(request: Request) -> torch.Tensor:

@@ -41,10 +41,10 @@ def plan(request: Request, options: RainFusionV1Options) -> BlockPlan:
     textural = ~temporal & (_recall(request, tokens[:: math.ceil(len(tokens) / _SAMPLED_KEYS)]) < options.recall)
 
     free = by_frame.free_key_blocks().sum(dim=3, keepdim=True)  # They come first, in every order.
-    keep = request.blocks_to_keep(free)
+    keep = request.blocks_to_keep(free).int()
     q_block, k_block = request.block_size
     middles = torch.arange(q_block // 2, request.layout.length + q_block // 2, q_block, device=free.device)[:, None]
-    first = _band_start(middles // k_block, keep, free)
+    first = _band_start(middles.int() // k_block, keep, free)
     first = torch.where(_per_query_head(textural, request)[..., None], 0, first)
     blocks = torch.arange(math.ceil(request.layout.length / k_block), device=free.device)
 
@@ -75,8 +75,8 @@ def _recall(request: Request, tokens: torch.Tensor) -> torch.Tensor:
         logits = q @ request.k[:, :, None, tokens].float().mT * request.scale
 
     key_mask = request.layout.key_mask
-    real = torch.ones_like(tokens, dtype=torch.bool)[None] if key_mask is None else key_mask[:, tokens]
+    real = torch.ones_like(tokens, dtype=torch.bool)[None] if key_mask is None else key_mask.index_select(1, tokens)
     weights = logits.masked_fill(~real[:, None, None, None], -math.inf).softmax(dim=4)
     inside = (weights * ((offsets >= 0) & (offsets < width))).sum(dim=4)
-    counted = real[:, None, None, rows]
+    counted = real.index_select(1, rows)[:, None, None]
     return inside.masked_fill(~counted, 0).mean(dim=2).sum(dim=2, keepdim=True) / counted.sum(dim=3).clamp(min=1)

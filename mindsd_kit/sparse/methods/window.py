@@ -61,6 +61,6 @@ def _closeness(request: Request, place: torch.Tensor, count: torch.Tensor) -> to
     queries, keys = block_middles(q_block), block_middles(k_block)[..., None, :]
     from_window = (queries.clamp(half, 1 - half)[..., None] - keys).abs().amax(dim=2)
     from_query = (queries[..., None] - keys).abs().sum(dim=2)
-    own_block = torch.arange(queries.shape[-1], device=place.device)[:, None] * q_block // k_block
+    own_block = torch.arange(queries.shape[-1], device=place.device).int()[:, None] * q_block // k_block
     is_own = own_block == torch.arange(keys.shape[-1], device=place.device)
     return torch.where(is_own, 1.0, -from_window - 1e-3 * from_query).float()

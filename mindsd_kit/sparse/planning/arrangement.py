@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.derived import derived
+from mindsd_kit.kernels.ordering import pad_flags
 from mindsd_kit.kernels.planning.select import SELECT
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.orders import StaticOrder
@@ -19,7 +20,8 @@ _FREE, _PROTECTED, _PROTECTED_PADDING, _PADDING = range(4)
 
 def in_blocks(flags: torch.Tensor, block: int) -> torch.Tensor:
     """`[..., S]` as `[..., blocks, block]`, filled up with zeros."""
-    return F.pad(flags, (0, -flags.shape[-1] % block)).unflatten(-1, (-1, block))
+    pad = pad_flags if flags.dtype == torch.bool else F.pad
+    return pad(flags, (0, -flags.shape[-1] % block)).unflatten(-1, (-1, block))
 
 
 def add_blocks(

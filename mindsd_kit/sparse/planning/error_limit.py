@@ -7,7 +7,7 @@ from fractions import Fraction
 import torch
 
 from mindsd_kit.kernels.dispatch import Route
-from mindsd_kit.kernels.ordering import reorder
+from mindsd_kit.kernels.ordering import gather_flags, reorder
 from mindsd_kit.kernels.planning.check import CHECK
 from mindsd_kit.kernels.planning.check.reference import exact_rows
 from mindsd_kit.kernels.planning.probe import PROBE
@@ -35,7 +35,7 @@ def choose_blocks(
     plan = replace(plan, summary_gain=gain)
     if request.max_error is not None and (budget := request.earlier.budget) is not None:
         if request.layout.key_mask is not None:  # A drawn row may be padding now.
-            real = request.layout.key_mask[:, None].expand(*budget.tokens.shape[:2], -1).gather(2, budget.tokens)
+            real = gather_flags(request.layout.key_mask[:, None].expand(*budget.tokens.shape[:2], -1), 2, budget.tokens)
             budget = budget._replace(weights=budget.weights * real)
         plan = add_blocks(request, plan, priority.mul_(budget.emphasis), share, budget.threshold)
         return replace(plan, budget=budget, exact_rows=budget.tokens.shape[2])
@@ -102,13 +102,14 @@ def _measure(
     lengths = plan.lengths(k)[:, None, None]
     scores = row_scores(request, stats, plan, exposed.unflatten(0, heads))
     positions, weights = choose_rows(scores, torch.arange(q.shape[2], device=q.device) < lengths)
-    tokens = plan.orders(q, k)[0].expand(q.shape[:3]).gather(2, positions).long()
+    tokens = plan.orders(q, k)[0].int().expand(q.shape[:3]).gather(2, positions).long()
 
     drawn = slice(row_counts(q.shape[2])[0], None)
-    blocks = (positions[..., drawn].flatten(0, 1) // plan.block_size[0])[..., None].expand(-1, -1, priority.shape[2])
+    blocks = (positions[..., drawn].flatten(0, 1).int() // plan.block_size[0]).long()
+    blocks = blocks[..., None].expand(-1, -1, priority.shape[2])
     thresholds = ladder.threshold(ladder.shares)
-    entry = (priority.gather(1, blocks)[:, None] < thresholds[..., None, None]).sum(dim=1, dtype=torch.uint8)
-    entry = (entry * skipped.gather(1, blocks)).unflatten(0, heads)
+    entry = (priority.gather(1, blocks)[:, None] < thresholds[..., None, None]).sum(dim=1, dtype=torch.float16)
+    entry = (entry.to(torch.uint8) * gather_flags(skipped, 1, blocks)).unflatten(0, heads)
     outputs = request.run(PROBE, reorder(q, tokens[..., drawn]), k, v, entry, plan, LEVELS, request.scale)
 
     remaining = ladder.remaining(thresholds).unflatten(0, heads)

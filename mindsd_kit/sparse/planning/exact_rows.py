@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from mindsd_kit.kernels.ordering import constant, inverse
+from mindsd_kit.kernels.ordering import constant, gather_flags, inverse
 from mindsd_kit.kernels.planning.rank import BlockStats
 from mindsd_kit.kernels.planning.risk import RISK, Exposure
 from mindsd_kit.plan import BlockPlan
@@ -71,7 +71,7 @@ def choose_rows(scores: torch.Tensor, real: torch.Tensor) -> tuple[torch.Tensor,
     highest_loser = bids[..., drawn : drawn + 1] if drawn < bids.shape[-1] else 0
     weights = (highest_loser / chance.gather(-1, positions).clamp(min=_TINY)).clamp_(min=1)
     weights[..., :risky] = 1
-    return positions, weights * real.expand_as(scores).gather(-1, positions)
+    return positions, weights * gather_flags(real.expand_as(scores), -1, positions)
 
 
 def _largest(x: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -21,7 +21,7 @@ GridOrder = Callable[[Grid, Any], torch.Tensor]
 
 def cells(grid: Grid, cell: Grid, device: torch.device | str = "cpu") -> torch.Tensor:
     """`[tokens, 3]`: the (frame, row, column) of the cell that holds each token. Cells at the far edges are smaller."""
-    axes = (torch.arange(side, device=device) // min(step, side) for side, step in zip(grid, cell, strict=True))
+    axes = (torch.arange(side, device=device).int() // min(step, side) for side, step in zip(grid, cell, strict=True))
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=3).view(-1, 3)
 
 

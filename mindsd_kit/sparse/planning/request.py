@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from mindsd_kit.kernels.dispatch import Route
+from mindsd_kit.kernels.ordering import floor_divide
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import Budget
 
@@ -43,4 +44,5 @@ class Request:
     def blocks_to_keep(self, unprotected: Count) -> Count:
         """The kept share of `unprotected`, rounded up."""
         kept = self.kept_share
-        return (unprotected * kept.numerator + kept.denominator - 1) // kept.denominator
+        scaled = unprotected * kept.numerator + kept.denominator - 1
+        return scaled // kept.denominator if isinstance(scaled, int) else floor_divide(scaled, kept.denominator)

@@ -59,6 +59,7 @@ def rank(q: torch.Tensor, stats: BlockStats, scale: float) -> tuple[torch.Tensor
 def _sample(lengths: torch.Tensor, padded: int, group: int) -> _Sample:
     size, device = min(max(group // _STRIDE, _FEWEST_SAMPLES), group), lengths.device
     counts = group_counts(lengths, padded, group)
-    positions = steps(0, padded, group, device)[:, None] + steps(1, 2 * size, 2, device) * counts // (2 * size)
+    within = (steps(1, 2 * size, 2, device) * counts).int() // (2 * size)
+    positions = steps(0, padded, group, device)[:, None] + within
     last = (lengths - 1).clamp(min=0)[:, None, None]
     return _Sample(positions.flatten(2).minimum(last), size, counts.float().log().mT)

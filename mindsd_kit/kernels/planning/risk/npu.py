@@ -16,7 +16,7 @@ def limit(q: torch.Tensor, k: torch.Tensor, *_: object) -> str | None:
 
 def risk(q: torch.Tensor, k: torch.Tensor, exposure: Exposure, scale: float) -> torch.Tensor:
     blocks, tokens = padded_query_blocks(exposure.cost.shape[2]), q.shape[2]
-    order = F.pad(exposure.query_order, (0, blocks * exposure.q_block - tokens))
+    order = F.pad(exposure.query_order.int(), (0, blocks * exposure.q_block - tokens))
     cost = F.pad(exposure.cost, (0, 0, 0, blocks - exposure.cost.shape[2]))
     rows, (kernel_scale, factor) = packed([q], order, order.shape[2])[0], split_scale(scale)
     pair = (exposure.means * factor).to(q.dtype).expand(2, -1, -1, -1, -1)
