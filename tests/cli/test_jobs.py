@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,8 @@ def test_bad_files(read, monkeypatch):
         ("cat\ncafé".encode("cp1252"), "a.txt", "a.txt:2: not UTF-8"),
         ("cat".encode("utf-16-le"), "a.txt", "a.txt:1: not UTF-8"),
         ("- prompt: a cat", "a.YAML", "are not read"),
-        ('[\n  {\n    "prompt": "a"\n  },\n]', "a.txt", "a.txt:[45]: not valid JSON"),
+        ('[\n  {\n    "prompt": "a"\n  },\n', "a.txt", "a.txt:5: not valid JSON"),
+        ('["a", "b"] c', "a.txt", "a.txt:1: not valid JSON"),
         ("```\na cat\n```", "a.txt", "a.txt:1: this is a Markdown fence"),
         ("a\n" * 100_001, "a.txt", "limit of 100,000 rows"),
         ("a" * 1_000_001, "a.txt", "limit of 1 MB"),
@@ -120,6 +122,56 @@ def test_tables_and_lists(read, name, content, lines):
     assert [job.line for job in jobs] == lines
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.md"])
+@pytest.mark.parametrize("title", ["", "Prompts\n", "# Prompts\n\n", "Prompts,,\n", "Prompts\n=======\n", "My shots\n"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,prompt,seed\n1,a cat,3",
+        "#,prompt,seed\n1,a cat,3",
+        "prompt;seed;notes\na cat;3;first",
+        "ID, Prompt, Seed\n1, a cat, 3",
+        "| # | **Prompt** | seed |\n|---|:--|-:|\n| 1 | a cat | 3 |",
+        "prompt | seed\n- | -\na cat | 3",
+        ",prompt,seed\n0,a cat,3.0",
+        ",Unnamed: 0,prompt,seed\n0,0,a cat,3",
+    ],
+)
+def test_a_table_is_found_under_any_name_and_title(read, name, title, table):
+    assert [(job.prompt, job.seed) for job in read(title + table, name)] == [("a cat", 3)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",prompt\n0,a cat",
+        "Prompts\n,prompt\n0,a cat",
+        "id,prompt\n0,a cat",
+        "Prompts\n---\na cat",
+        '{\n  "prompt": "a cat",\n  "seed": 0\n}\n',
+        '{"prompt": "a cat",\n "seed": 0}',
+    ],
+)
+def test_one_row_in_other_forms(read, content):
+    assert [job.prompt for job in read(content, "a.txt")] == ["a cat"]
+
+
+def test_several_indented_objects_have_their_lines(read):
+    jobs = read('{\n "prompt": "a"\n}\n{\n "prompt": "b"\n}', "a.json")
+    assert [(job.line, job.prompt) for job in jobs] == [(1, "a"), (4, "b")]
+
+
+@pytest.mark.parametrize("form", ['["{}"]', '["{}', '{{\n"prompt": "{}"}}', '{{"prompt": "{}"}}', "{}", "prompt\n{}"])
+def test_a_huge_prompt_is_refused_in_little_memory(read, form):
+    content = form.format("a cat\\n" * 100_000)
+    tracemalloc.start()
+    with pytest.raises(MindsdError, match=r"20000|limit|not valid JSON"):
+        read(content, "a.json")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < prompts_file.MAX_BYTES + 10 * len(content)
+
+
 def test_one_column_a_decimal_comma_and_vbench(read):
     assert [job.prompt for job in read('Prompt\na cat, a dog\n"a, b"\n', "a.csv")] == ["a cat, a dog", "a, b"]
     assert read("#;prompt;guidance;Remarks\n1;a;3,5;good", "a.csv")[0].guidance == 3.5
@@ -141,7 +193,19 @@ def test_formatted_numbers_and_notes(read, content):
     assert (job.prompt, job.seed, job.guidance, job.width) == ("a", 1234567, 3.5, 1280)
 
 
-@pytest.mark.parametrize("first", ["[cinematic] a cat", '["quoted"] cat', "a cat, prompt, quick", "image", "a\tcat"])
+@pytest.mark.parametrize(
+    "first",
+    [
+        "[cinematic] a cat",
+        '["quoted"] cat',
+        "a cat, prompt, quick",
+        "image",
+        "a\tcat",
+        "seed, macro",
+        "#cat,#dog",
+        "- a cat",
+    ],
+)
 def test_a_prompt_that_looks_like_a_table_or_a_list_stays_a_prompt(read, first):
     assert [job.prompt for job in read(f"{first}\na dog", "a.txt")] == [first, "a dog"]
 
@@ -163,6 +227,12 @@ def test_a_prompt_that_looks_like_a_table_or_a_list_stays_a_prompt(read, first):
         ("a.json", '["a",\n 5]', "a.json:2: 5 is not a JSON object"),
         ("a.csv", "```\nprompt\na\n```", "a.csv:4: this is a Markdown fence"),
         ("a.json", "[]", "is empty"),
+        ("a.txt", "prompt,seed,negative\na cat,3,blur", "a.txt:1: negative: unknown key"),
+        ("a.txt", "Prompts\ntext,seed\na cat,3", "a.txt:2: text: unknown key"),
+        ("a.txt", "Scene, Prompt\none, a cat", "a.txt:1: Scene: unknown key"),
+        ("a.txt", "| What | Who |\n|---|---|\n| a cat | me |", "a.txt:2: this line belongs to a table"),
+        ("a.txt", "a dog\nprompt\na cat", "a.txt:2: this line belongs to a table"),
+        ("a.csv", ",prompt\nopening,a cat", "a.csv:2: column 1 holds 'opening'"),
     ],
 )
 def test_bad_tables_and_lists(read, name, content, message):

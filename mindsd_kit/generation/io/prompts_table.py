@@ -1,4 +1,4 @@
-"""A prompts file that a spreadsheet saved: a header row, then cells between commas, semicolons or tabs."""
+"""A prompts file that is a table: a header row, then cells between commas, semicolons, tabs or bars."""
 
 import csv
 import functools
@@ -18,28 +18,38 @@ Row = tuple[int, Callable[[], Pairs]]
 KeyOf = Callable[[str], str]
 
 _SEPARATORS = "\t;,|"  # The tab comes first: in a file of one column, a comma is part of the prompt.
-NOTES = re.compile(r"#.*|id|no\.?|notes?|comments?|remarks?", re.IGNORECASE)
+NOTES = re.compile(r"#.*|id|no\.?|notes?|comments?|remarks?|index|unnamed: \d+", re.IGNORECASE)
+RULE = re.compile(r"[\s|:+]*+(?:[-=]{2}|-\s*[:|])[-=\s|:+]*+")  # under a Markdown table's header, or under a title
 _NUMBERS = ("seed", "steps", "height", "width", "size", "frames", "guidance")
-_MAX_TITLE_LINES = 10
+_MAX_TITLE_LINES = 20
 _HEAD = 20_000  # characters, in which the header must lie
 
 
-def has_header(text: str, key_of: KeyOf) -> bool:
-    """For a file whose name does not say that it is a table. A prompt may have the word "prompt" between commas."""
-    first = text[:_HEAD].lstrip().partition("\n")[0]
-    separator = _separator(first, key_of)
-    keys = _keys(first, separator, key_of)
-    has_tabs = any("\t" in line.strip() and "prompt" in _keys(line, "\t", key_of) for line in _head(text))
-    return has_tabs or ("prompt" in keys and all(keys)) or (len(keys) > 1 and all(keys))
+def find_header(text: str, key_of: KeyOf, is_table: bool) -> int | None:
+    """The number of lines above the header. `is_table` is whether the file's name says that there must be one."""
+    lines = {number: line for number, line in enumerate(_head(text)) if line.strip()}
+    alone = []
+    for number, line in lines.items():
+        separator = _separator(line, key_of)
+        keys = _keys(line, separator, key_of)
+        if line.startswith("# ") or not set(keys) - {None, "#"}:
+            continue
+        is_half_known = 2 * keys.count(None) <= len(keys)
+        if len(keys) == 1:
+            may_head = is_table or ("prompt" in keys and (number == min(lines) or line.startswith(separator)))
+            alone += [number] * may_head
+        elif f"{separator} " in line and not is_table:  # A prompt too may have such words between its commas.
+            if all(keys) or ("prompt" in keys and is_half_known):
+                return number
+        elif is_half_known or "prompt" in keys or (is_table and {"image", "video"} & set(keys)):
+            return number
+    # One word is the header only where no line has several headings. "Prompts" is more likely the title.
+    return min(alone, key=lambda number: "prompts" in lines[number].lower(), default=None)
 
 
-def rows(path: Path, text: str, key_of: KeyOf) -> Iterator[Row]:
+def rows(path: Path, text: str, skipped: int, key_of: KeyOf) -> Iterator[Row]:
+    """Of a table whose header follows `skipped` lines."""
     lines = _head(text)
-    headers = (number for number, line in enumerate(lines) if _is_header(line, key_of))
-    if (skipped := next(headers, None)) is None:
-        if not text.strip():
-            return
-        raise ArgumentError(f"{path}:1: no header row has a column named prompt; add a first row such as prompt,seed")
     if any(re.search(r"\w", line) and not line.lower().startswith("sep=") for line in lines[:skipped]):
         logger.info(f"{path}: the header is on line {skipped + 1}, and the lines above it are left out")
     separator = _separator(lines[skipped], key_of)
@@ -48,10 +58,11 @@ def rows(path: Path, text: str, key_of: KeyOf) -> Iterator[Row]:
     line = skipped + 1
     try:
         headings = next(reader)
-        keys = [name if not name or NOTES.fullmatch(name) else key_of(name) for name in map(str.strip, headings)]
+        keys = [name if not name or NOTES.fullmatch(name) else key_of(name) for name in map(_heading, headings)]
         line = skipped + reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != headings:  # Files that were joined repeat the header.
+            is_repeated_header = cells == headings  # as in files that were joined
+            if "".join(cells).strip() and not is_repeated_header and not RULE.fullmatch("|".join(cells)):
                 yield line, functools.partial(_pairs, keys, cells, separator)
             line = skipped + reader.line_num + 1
     except MindsdError as error:
@@ -68,6 +79,8 @@ def _pairs(keys: list[str], cells: list[str], separator: str) -> Pairs:
         key = keys[column] if column < len(keys) else ""
         if column == 0 and cell.startswith("```"):
             raise ArgumentError("this is a Markdown fence; remove the line")
+        if column == 0 and not key and cell.isdecimal():  # pandas' index
+            continue
         if cell and not key:
             raise ArgumentError(
                 f"column {column + 1} holds {brief(cell)}, and has no heading; give it one, "
@@ -92,22 +105,21 @@ def _head(text: str) -> list[str]:
     return text[:_HEAD].split("\n")[: _MAX_TITLE_LINES + 1]
 
 
-def _is_header(line: str, key_of: KeyOf) -> bool:
-    keys = _keys(line, _separator(line, key_of), key_of)
-    return not line.startswith("# ") and (any(key in keys for key in ("prompt", "image", "video")) or all(keys or [0]))
+def _heading(cell: str) -> str:
+    return cell.strip().strip('"*`')  # Markdown may set it in bold, or as code.
 
 
 def _separator(line: str, key_of: KeyOf) -> str:
-    return max(_SEPARATORS, key=lambda separator: sum(map(bool, _keys(line, separator, key_of))))
+    return max(_SEPARATORS, key=lambda separator: sum(key not in (None, "#") for key in _keys(line, separator, key_of)))
 
 
 def _keys(line: str, separator: str, key_of: KeyOf) -> list[str | None]:
-    """Of the cells that are not empty. None for one that is no heading."""
+    """Of the cells that are not empty: "#" for a column of notes, and None for a cell that is no heading."""
 
-    def known(cell: str) -> str | None:
+    def known(heading: str) -> str | None:
         try:
-            return key_of(cell.strip(' "')[:40])
+            return "#" if NOTES.fullmatch(heading) else key_of(heading[:40])
         except MindsdError:
             return None
 
-    return [known(cell) for cell in line.split(separator)[:100] if cell.strip(' "')]
+    return [known(heading) for heading in map(_heading, line.split(separator)[:100]) if heading]
