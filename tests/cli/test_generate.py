@@ -15,6 +15,7 @@ from mindsd_kit.generation.io import encoding
 from mindsd_kit.generation.source import Source
 from mindsd_kit.loading.options import PipelineOptions
 from tests.support import pipelines
+from tests.support.disk import full_disk
 
 SMALL_DEMO = ("generate", "--steps", 2, "--frames", 5)
 
@@ -141,17 +142,11 @@ def test_a_size_that_the_pipeline_refuses(mindsd, models):
     assert "divisible by 16" in result.err
 
 
-def test_an_existing_file_survives_unless_replaced_whole(mindsd, monkeypatch):
+def test_an_existing_file_survives_unless_replaced_whole(mindsd):
     Path("clip.mp4").write_text("precious")
     assert "--overwrite" in mindsd(*SMALL_DEMO, "--output", "clip.mp4").err
 
-    def fill_the_disk(path, *_, **__):
-        Path(path).write_text("half a video")
-        yield
-        raise BrokenPipeError
-
-    with monkeypatch.context() as patcher:
-        patcher.setattr(encoding.imageio_ffmpeg, "write_frames", fill_the_disk)
+    with full_disk(1000):
         assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 2
     assert (os.listdir(), Path("clip.mp4").read_text()) == (["clip.mp4"], "precious")
     assert mindsd(*SMALL_DEMO, "--output", "clip.mp4", "--overwrite").code == 0

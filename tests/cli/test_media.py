@@ -1,9 +1,12 @@
+import contextlib
 import json
 import logging
 import re
+import struct
 import subprocess
 from pathlib import Path
 
+import av
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -11,14 +14,23 @@ from PIL import ExifTags, Image
 
 from mindsd_kit import MindsdError, load_config
 from mindsd_kit.generation.io import encoding, media
-from mindsd_kit.generation.io.encoding import Clip
+from mindsd_kit.generation.io.encoding import Clip, Sound
+from mindsd_kit.generation.io.output_files import check_writable, staging
+from tests.support.disk import full_disk
 
 RAMP = np.linspace(0, 1, 64)[None].repeat(8, 0)
+NOISE = np.random.default_rng(0).integers(0, 255, (17, 16, 32, 3), dtype=np.uint8)
 TINY = ("generate", "--steps", 1, "--height", 16, "--width", 16)
 
 
 def ffmpeg(*arguments):
     return subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), *map(str, arguments)], capture_output=True, check=True)
+
+
+def convert(path, *flags):
+    """NOISE, at 16 frames a second, as an FFmpeg other than PyAV's writes it."""
+    path.with_name("raw").write_bytes(NOISE.tobytes())
+    ffmpeg("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "32x16", "-r", 16, "-i", path.with_name("raw"), *flags, path)
 
 
 def metadata(path):
@@ -80,6 +92,107 @@ def test_videos_that_cannot_be_read(tmp_path, monkeypatch):
     monkeypatch.setattr(media, "MAX_VIDEO_PIXELS", 100)
     with pytest.raises(MindsdError, match="limit of 100 pixels"):
         media.read_video(tmp_path / "a.gif", "--video", 5)
+
+
+def lengths_when_cut(path, percents):
+    """The numbers of frames that are read, without an error, from the file's beginnings."""
+    whole, lengths = path.read_bytes(), set()
+    for percent in percents:
+        path.write_bytes(whole[: len(whole) * percent // 100])
+        with contextlib.suppress(MindsdError):
+            media.read_image(path, "image")
+        with contextlib.suppress(MindsdError):
+            lengths.add(len(media.read_video(path, "video", 99).frames))
+    return lengths
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "suffix", ["gif", "tiff", "png", "webp", *["avif"] * (".avif" in Image.registered_extensions())]
+)
+def test_a_cut_off_animation_is_refused(tmp_path, suffix):
+    first, *rest = map(Image.fromarray, NOISE[:4, :4, :4])
+    first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=rest)
+    assert lengths_when_cut(tmp_path / f"a.{suffix}", range(101)) == {4}
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("a.mp4", "-movflags +faststart"), ("a.mov", ""), ("a.mkv", ""), ("a.webm", "-deadline realtime"), ("a.avi", "")],
+)
+@pytest.mark.parametrize("sound", ["", "-f lavfi -i sine=d=1.3:r=8000"], ids=["silent", "longer sound"])
+def test_a_cut_off_video_is_refused(tmp_path, name, flags, sound):
+    convert(tmp_path / name, *sound.split(), *flags.split(), "-pix_fmt", "yuv420p")
+    assert lengths_when_cut(tmp_path / name, range(0, 101, 10)) == {17}
+
+
+def test_a_trimmed_or_uneven_video_is_not_taken_for_cut_off(tmp_path):
+    convert(tmp_path / "a.mp4")
+    ffmpeg("-ss", 0.5, "-i", tmp_path / "a.mp4", "-c", "copy", tmp_path / "trimmed.mp4")
+    assert len(media.read_video(tmp_path / "trimmed.mp4", "video", 99).frames) == 9
+    convert(tmp_path / "uneven.mkv", "-vf", "setpts=N*N/16/TB")
+    assert len(media.read_video(tmp_path / "uneven.mkv", "video", 99).frames) == 17
+
+
+@pytest.mark.parametrize(("matrix", "tag"), [("bt709", "bt709"), ("bt601", "smpte170m")])
+@pytest.mark.parametrize("scale", ["tv", "pc"])
+def test_a_video_is_read_in_its_own_colours(tmp_path, matrix, tag, scale):
+    Image.new("RGB", (16, 16), (51, 178, 51)).save(tmp_path / "a.png")
+    flags = f"-vf scale=out_color_matrix={matrix}:out_range={scale} -colorspace {tag} -color_range {scale}"
+    ffmpeg("-i", tmp_path / "a.png", *flags.split(), "-pix_fmt", "yuv420p", tmp_path / "a.mp4")
+    [frame] = media.read_video(tmp_path / "a.mp4", "video", 5).frames
+    assert np.abs(np.asarray(frame, int) - (51, 178, 51)).max() <= 3
+
+
+def test_a_phone_video_is_turned_upright(tmp_path):
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("libx264", width=32, height=16)
+        container.mux(stream.encode(av.VideoFrame.from_image(Image.linear_gradient("L").resize((32, 16)))))
+        container.mux(stream.encode())
+    level, turned = (
+        struct.pack(">9i", *(x << 16 for x in m), 0, 0, 0, 1 << 30) for m in ((1, 0, 0, 0, 1), (0, 1, 0, -1, 0))
+    )
+    before, _, after = (tmp_path / "a.mp4").read_bytes().rpartition(level)  # the track's matrix
+    (tmp_path / "a.mp4").write_bytes(before + turned + after)
+    ffmpeg("-i", tmp_path / "a.mp4", tmp_path / "upright.png")
+    [frame] = media.read_video(tmp_path / "a.mp4", "video", 5).frames
+    assert frame.size == (16, 32)
+    assert np.abs(np.asarray(frame, int) - Image.open(tmp_path / "upright.png")).max() <= 3
+
+
+@pytest.mark.parametrize("suffix", encoding.SUFFIXES)
+def test_a_full_disk_is_noticed_at_the_last_byte(tmp_path, suffix):
+    clip, path = Clip(NOISE[:1]), tmp_path / f"a{suffix}"
+    encoding.encode(clip, path, suffix)
+    good = path.read_bytes()
+    with full_disk(len(good) - 1), pytest.raises(MindsdError, match="make room"), staging(path) as staged:
+        encoding.encode(clip, staged, suffix)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], good)
+
+
+@pytest.mark.parametrize("name", ["\ud83d.png", "a\0.png"])
+def test_a_name_that_the_system_cannot_store(tmp_path, name):
+    with pytest.raises(MindsdError, match="cannot hold"):
+        check_writable(tmp_path / name, overwrite=True)
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".gif"])
+def test_chunks_give_the_file_that_the_whole_video_gives(tmp_path, suffix):
+    encoding.encode(Clip(NOISE / 255), tmp_path / "whole", suffix)
+    encoding.encode(Clip(iter(np.split(NOISE, [1, 5]))), tmp_path / "chunks", suffix)
+    assert (tmp_path / "chunks").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+@pytest.mark.parametrize(("channels", "rate"), [(1, 16_000), (2, 24_000), (2, 25_000)])
+def test_sound_keeps_its_channels_and_its_timing(tmp_path, channels, rate):
+    def tones(rate):
+        return np.sin(2 * np.pi * np.outer([440, 700][:channels], np.arange(rate // 2) / rate)) / 2
+
+    encoding.encode(Clip(NOISE, 30000 / 1001, Sound(tones(rate), rate)), tmp_path / "a.mp4", ".mp4")
+    decoded = ffmpeg("-i", tmp_path / "a.mp4", "-ar", 24_000, "-f", "f32le", "-").stdout
+    heard = np.frombuffer(decoded, "f4").reshape(-1, channels).T[:, :12_000]
+    assert np.sqrt(np.mean((heard - tones(24_000)) ** 2)) < 0.02
+    assert media.read_video(tmp_path / "a.mp4", "video", 99).fps == 30000 / 1001
 
 
 def test_a_video_is_bt_709_and_says_so(tmp_path):

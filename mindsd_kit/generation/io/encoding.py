@@ -1,15 +1,15 @@
 """Writes a result as a video or a picture, with what it was made from in the file's metadata."""
 
-import contextlib
+import io
+import itertools
 import json
 import logging
-import tempfile
-import wave
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import imageio_ffmpeg
+import av
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
@@ -20,8 +20,7 @@ logger = logging.getLogger("mindsd_kit.notes")
 SUFFIXES = (".mp4", ".gif", ".png", ".jpg", ".jpeg", ".webp")
 _DEFAULT_QUALITY = 8
 _MAX_COMMENT = 60_000  # bytes; a JPEG's comment holds no more
-# Players take an untagged HD video for BT.709, while ffmpeg converts to BT.601 unless it is told.
-_BT_709 = "scale=out_color_matrix=bt709:out_range=tv,setparams=colorspace=bt709:color_primaries=bt709:color_trc=bt709"
+_BT_709 = _LIMITED_RANGE = 1  # in FFmpeg's numbering
 
 
 class Sound(NamedTuple):
@@ -30,13 +29,14 @@ class Sound(NamedTuple):
 
 
 class Clip(NamedTuple):
-    frames: np.ndarray  # [frames, height, width, 3], from 0 to 1
+    # [frames, height, width, 3], in uint8 or from 0 to 1. A video may come as an iterator of such chunks, read once.
+    frames: np.ndarray | Iterator[np.ndarray]
     fps: float = 16
     sound: Sound | None = None
     metadata: Mapping[str, Any] = {}
 
     def default_suffix(self) -> str:
-        return ".mp4" if len(self.frames) > 1 else ".png"
+        return ".png" if isinstance(self.frames, np.ndarray) and len(self.frames) == 1 else ".mp4"
 
 
 def check_format(suffix: str, is_video: bool, quality: int | None) -> None:
@@ -50,18 +50,29 @@ def check_format(suffix: str, is_video: bool, quality: int | None) -> None:
 
 def encode(clip: Clip, path: Path, suffix: str, quality: int | None = None) -> None:
     """In the format of `suffix`. A PNG, GIF or WebP of several frames is animated. `quality` is from 1 to 10."""
-    check_format(suffix, len(clip.frames) > 1, None)
-    pixels, comment = (clip.frames.clip(0, 1) * 255).round().astype(np.uint8), _comment(clip.metadata)
+    # The libraries write to memory, because they do not all report a write that a full disk cuts short.
+    encoded = io.BytesIO()
     if suffix == ".mp4":
-        _write_mp4(pixels, path, clip, comment, quality or _DEFAULT_QUALITY)
-        return
+        _write_mp4(clip, encoded, quality or _DEFAULT_QUALITY)
+    else:
+        _write_picture(clip, encoded, suffix, quality or _DEFAULT_QUALITY)
+    path.write_bytes(encoded.getbuffer())
+
+
+def _frames(clip: Clip) -> Iterator[np.ndarray]:
+    for frame in clip.frames if isinstance(clip.frames, np.ndarray) else itertools.chain.from_iterable(clip.frames):
+        yield frame if frame.dtype == np.uint8 else (frame.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _write_picture(clip: Clip, file: io.BytesIO, suffix: str, quality: int) -> None:
+    first, *rest = map(Image.fromarray, _frames(clip))
+    check_format(suffix, bool(rest), None)
     if clip.sound is not None:
         logger.warning(f"a {suffix} file holds no sound; write an .mp4 to keep it")
-    first, *rest = map(Image.fromarray, pixels)
-    options = _options(suffix, comment, quality or _DEFAULT_QUALITY)
+    options = _options(suffix, _comment(clip.metadata), quality)
     if rest:
         options |= {"save_all": True, "append_images": rest, "duration": _frame_time(suffix, clip.fps), "loop": 0}
-    first.save(path, "jpeg" if suffix == ".jpg" else suffix[1:], **options)
+    first.save(file, "jpeg" if suffix == ".jpg" else suffix[1:], **options)
 
 
 def _comment(metadata: Mapping[str, Any]) -> str:
@@ -89,38 +100,33 @@ def _frame_time(suffix: str, fps: float) -> float:
     return {".gif": max(20, round(1000 / fps, -1)), ".webp": round(1000 / fps)}.get(suffix, 1000 / fps)
 
 
-def _write_mp4(pixels: np.ndarray, path: Path, clip: Clip, comment: str, quality: int) -> None:
-    count, height, width, _ = pixels.shape
-    name = str(path.absolute())  # so that ffmpeg never reads it as an option or a protocol
-    with tempfile.TemporaryDirectory() as folder:
-        sound = {} if clip.sound is None else {"audio_path": _write_wav(clip.sound, folder), "audio_codec": "aac"}
-        writer = imageio_ffmpeg.write_frames(
-            name,
-            (width, height),
-            quality=quality,
-            macro_block_size=1,
-            # The format that every player knows cannot store odd sides.
-            pix_fmt_out="yuv444p" if height % 2 or width % 2 else "yuv420p",
-            input_params=["-r", str(clip.fps)],  # The `fps` argument is rounded to two decimals.
-            output_params=["-vf", _BT_709, "-colorspace", "bt709", "-metadata", f"comment={comment}", "-f", "mp4"],
-            ffmpeg_log_level="error",
-            **sound,
-        )
-        # The writer may not report an ffmpeg that failed, as on a full disk, so the frames are counted instead.
-        with contextlib.suppress(OSError), contextlib.closing(writer):
-            writer.send(None)
-            for frame in pixels:
-                writer.send(frame.tobytes())
-    try:
-        written, _ = imageio_ffmpeg.count_frames_and_secs(name)
-    except RuntimeError:
-        written = 0
-    if written != count:
-        raise OSError(f"ffmpeg wrote {written} of {count} frames, as on a full disk")
+def _write_mp4(clip: Clip, file: io.BytesIO, quality: int) -> None:
+    frames = _frames(clip)
+    first = next(frames)
+    with av.open(file, "w", format="mp4") as container:
+        container.metadata["comment"] = _comment(clip.metadata)
+        rate, crf = Fraction(clip.fps).limit_denominator(1001), int((1 - quality / 10) * 51)
+        video = container.add_stream("libx264", rate, {"crf": str(crf)})
+        video.height, video.width, _ = first.shape
+        # The format that every player knows cannot store odd sides.
+        video.pix_fmt = "yuv444p" if video.height % 2 or video.width % 2 else "yuv420p"
+        # Players take an untagged HD video for BT.709, while FFmpeg converts to BT.601 unless it is told.
+        video.colorspace = video.color_primaries = video.color_trc = _BT_709
+        video.color_range = _LIMITED_RANGE
+        video.thread_type = "AUTO"
+        if clip.sound is not None:
+            _write_sound(clip.sound, container)
+        for pixels in itertools.chain([first], frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame = frame.reformat(format=video.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG")
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
 
 
-def _write_wav(sound: Sound, folder: str) -> str:
-    with wave.open(name := str(Path(folder, "sound.wav")), "wb") as file:
-        file.setparams((len(sound.samples), 2, sound.rate, 0, "NONE", ""))
-        file.writeframes((sound.samples.T.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
-    return name
+def _write_sound(sound: Sound, container: av.container.OutputContainer) -> None:
+    layout = f"{len(sound.samples)}c"  # FFmpeg's usual layout for that many channels
+    audio = container.add_stream("aac", layout=layout)
+    audio.rate = min(audio.codec.audio_rates or [sound.rate], key=lambda rate: abs(rate - sound.rate))
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.samples.clip(-1, 1), np.float32), "fltp", layout)
+    frame.rate, frame.pts = sound.rate, 0
+    container.mux(audio.encode(frame) + audio.encode())

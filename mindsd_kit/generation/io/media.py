@@ -6,18 +6,18 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import imageio_ffmpeg
+import av
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps
 
 from mindsd_kit.errors import ArgumentError
 
 logger = logging.getLogger("mindsd_kit.notes")
 
 MAX_VIDEO_PIXELS = 2 * 10**9
-_UNREADABLE = (OSError, ValueError, Image.DecompressionBombError)
+_SOUND_DELAY = 0.05  # seconds that a sound codec may add to the length in a header
 
 
 class Video(NamedTuple):
@@ -26,29 +26,18 @@ class Video(NamedTuple):
 
 
 def read_image(path: Path, label: str) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return _as_rgb(image, f"{label} {path}")
-    except _UNREADABLE as error:
-        raise ArgumentError(f"{label} {path} cannot be read ({error}); give a picture such as a PNG or JPEG") from None
+    with _explained(f"{label} {path}", "a whole picture, such as a PNG or JPEG"), Image.open(path) as image:
+        return _as_rgb(image, f"{label} {path}")
 
 
 def read_video(path: Path, label: str, most: int) -> Video:
     """The first frames of a video, an animation or a folder of pictures. A picture is a video of one frame."""
-    kept, pixels = [], 0
-    try:
-        with _opened(path, label) as (frames, fps):
-            for frame in itertools.islice(frames, most):
-                kept.append(frame)
-                if (pixels := pixels + frame.width * frame.height) > MAX_VIDEO_PIXELS:
-                    break
-    except ArgumentError:
-        raise
-    except (*_UNREADABLE, RuntimeError) as error:
-        reason = str(error).strip().splitlines()[-1:]  # ffmpeg's whole log comes before it.
-        raise ArgumentError(
-            f"{label} {path} cannot be read ({''.join(reason)}); give a video such as an MP4, or a folder of pictures"
-        ) from None
+    kept, pixels, wanted = [], 0, "a whole video, such as an MP4, or a folder of pictures"
+    with _explained(f"{label} {path}", wanted), _opened(path, label) as (frames, fps):
+        for frame in itertools.islice(frames, most):
+            kept.append(frame)
+            if (pixels := pixels + frame.width * frame.height) > MAX_VIDEO_PIXELS:
+                break
     if pixels > MAX_VIDEO_PIXELS:
         raise ArgumentError(f"{label} {path} is over the limit of {MAX_VIDEO_PIXELS:,} pixels; shorten or shrink it")
     if len({frame.size for frame in kept}) != 1:
@@ -68,6 +57,17 @@ def _is_picture(path: Path) -> bool:
 
 
 @contextlib.contextmanager
+def _explained(subject: str, wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders raises its own types on a damaged file.
+        reason = getattr(error, "strerror", None) or error
+        raise ArgumentError(f"{subject} cannot be read ({reason}); give {wanted}") from None
+
+
+@contextlib.contextmanager
 def _opened(path: Path, label: str) -> Iterator[tuple[Iterator[Image.Image], float | None]]:
     if path.is_dir():
         yield (read_image(file, label) for file in pictures_in(path)), None
@@ -75,14 +75,45 @@ def _opened(path: Path, label: str) -> Iterator[tuple[Iterator[Image.Image], flo
         with Image.open(path) as image:
             image.load()  # A WebP tells its frame's duration only then.
             fps = 1000 / image.info["duration"] if image.info.get("duration") else None
-            yield (_as_rgb(frame, f"{label} {path}") for frame in ImageSequence.Iterator(image)), fps
+            yield _animation_frames(image, path, label), fps
     else:
-        # Absolute, so that ffmpeg never reads the name as an option or a protocol; and a playlist stays on the disk.
-        name = str(path.resolve(strict=True))
-        reader = imageio_ffmpeg.read_frames(name, input_params=["-protocol_whitelist", "file"])
-        with contextlib.closing(reader):
-            facts = next(reader)
-            yield (Image.frombytes("RGB", facts["size"], data) for data in reader), facts.get("fps")
+        # Absolute, so that FFmpeg never reads the name as a protocol; and a playlist stays on the disk.
+        name, options = str(path.resolve(strict=True)), {"protocol_whitelist": "file"}
+        with av.open(name, container_options=options, metadata_errors="replace") as container:
+            # PyAV 15 crashes when it decodes a stream whose codec is unknown.
+            if (stream := next((found for found in container.streams.video if found.codec_context), None)) is None:
+                raise ValueError("it holds no video in a known format")
+            rate = float(stream.average_rate or stream.guessed_rate or 25)
+            yield _video_frames(container, stream, rate), rate
+
+
+def _animation_frames(image: Image.Image, path: Path, label: str) -> Iterator[Image.Image]:
+    for index in range(getattr(image, "n_frames", 1)):  # Pillow's own iterator ends quietly at a missing frame.
+        image.seek(index)
+        yield _as_rgb(image, f"{label} {path}")
+    if image.format == "GIF" and b"\0;" not in path.read_bytes().rstrip()[-4:]:  # It has an end mark, and no length.
+        raise EOFError("it is cut off")
+
+
+def _video_frames(container: av.container.InputContainer, stream: Any, rate: float) -> Iterator[Image.Image]:
+    """FFmpeg ends quietly where a file was cut off, so the end is compared with the length in the header."""
+    count, end = 0, 0.0
+    for packet in container.demux():
+        if packet.size and packet.time_base:
+            seconds = float(packet.duration * packet.time_base) if packet.duration else 1 / rate
+            end = max(end, float((packet.pts or packet.dts or 0) * packet.time_base) + seconds)
+        frames: list[Any] = packet.decode() if packet.stream is stream else []
+        if packet.is_corrupt or any(frame.is_corrupt for frame in frames):
+            raise EOFError(f"it is cut off or damaged after {count} frames")
+        for frame in frames:
+            count += 1
+            # Without these arguments, PyAV 15 ignores the video's colour matrix and range.
+            image = frame.to_image(src_color_range=frame.color_range, dst_colorspace="DEFAULT", dst_color_range="JPEG")
+            yield image.rotate(frame.rotation, expand=True)
+    # Of an AVI file, FFmpeg estimates the duration from what is there.
+    length = stream.frames / rate if container.format.name == "avi" else (container.duration or 0) / av.time_base
+    if count != stream.frames and end < length - (_SOUND_DELAY if container.streams.audio else 0.5 / rate):
+        raise EOFError(f"it is cut off after {end:.2f} of its {length:.2f} seconds")
 
 
 def _as_rgb(image: Image.Image, label: str) -> Image.Image:

@@ -19,8 +19,19 @@ def as_path(name: str, value: object) -> Path:
     return Path(os.path.expanduser(value))
 
 
+def can_encode(name: str) -> bool:
+    """Whether this system can store the name. One that runs in an ASCII locale refuses most letters."""
+    try:
+        os.fsencode(name)
+    except UnicodeError:
+        return False
+    return True
+
+
 def check_writable(path: Path, overwrite: bool, name: str = "path", switch: str = "overwrite=True") -> None:
     """Raise unless a file could be written. `name` and `switch` are the caller's words for the two arguments."""
+    if "\0" in str(path) or not can_encode(str(path)):
+        raise ArgumentError(f"{name} {brief(str(path))} has a character that file names here cannot hold; remove it")
     try:
         if not path.parent.is_dir():
             raise ArgumentError(f"{name} {path}: there is no folder {path.parent}; create it first")
