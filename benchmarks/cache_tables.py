@@ -11,7 +11,7 @@ from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.evaluate.wording import counted, table
 from mindsd_kit.generation.pipeline_call import PipelineCall
-from mindsd_kit.loading.options import MAX_SEED
+from mindsd_kit.loading.spec import MAX_SEED
 
 # The cache's settings were chosen on other prompts and seeds. Keep it so.
 DEMO_PROMPTS = (

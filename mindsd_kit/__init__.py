@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mindsd_kit.config import Config, load_config
     from mindsd_kit.evaluate.compare.comparing import compare
     from mindsd_kit.evaluate.tune.tuning import tune
+    from mindsd_kit.generation.session import Session
     from mindsd_kit.layers.attention_module import SparseAttention
     from mindsd_kit.patching import patch, quantize, unpatch
     from mindsd_kit.sparse.report import Report
@@ -20,6 +21,7 @@ __all__ = [
     "Config",
     "MindsdError",
     "Report",
+    "Session",
     "SparseAttention",
     "compare",
     "compat",
@@ -36,6 +38,7 @@ _HOMES = {
     "Config": "config",
     "load_config": "config",
     "Report": "sparse.report",
+    "Session": "generation.session",
     "SparseAttention": "layers.attention_module",
     "patch": "patching",
     "quantize": "patching",

@@ -39,7 +39,11 @@ class FallbackError(MindsdError, RuntimeError):
 
 
 class OutOfMemoryError(MindsdError, RuntimeError):
-    """A job is sound, but too large for the device."""
+    """A request is sound, but too large for the device."""
+
+
+class BusyError(MindsdError, RuntimeError):
+    """A second call came while a session was still working on the first."""
 
 
 class BusyError(MindsdError, RuntimeError):

@@ -10,15 +10,17 @@ from mindsd_kit.cli import flags
 from mindsd_kit.cli.console import facts_table, print_result, say
 from mindsd_kit.errors import ArgumentError, brief, suggest
 from mindsd_kit.evaluate.wording import table
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.loading.spec import ModelSpec
 
 if TYPE_CHECKING:
     from mindsd_kit.evaluate.timing import Case
+    from mindsd_kit.generation.request import Request
 
 
 @flags.with_pipeline_flags
 def bench(
-    shared: PipelineOptions,
+    spec: ModelSpec,
+    requests: "list[Request]",
     only: Annotated[
         list[str] | None,
         Option(
@@ -44,12 +46,13 @@ def bench(
         from mindsd_kit.cli.bench_quality import bench_quality
 
         _refuse({"tokens": tokens}, "is not for --quality; leave one of them out")
-        bench_quality(shared, only or (), repeats, output, overwrite, as_json)
+        bench_quality(spec, requests, only or (), repeats, output, overwrite, as_json)
         return
-    defaults = PipelineOptions(device=shared.device, dtype=shared.dtype)
-    changed = {name: value != getattr(defaults, name) for name, value in vars(shared).items()}
+    defaults = ModelSpec(device=spec.device, dtype=spec.dtype)
+    changed = {name: value != getattr(defaults, name) for name, value in vars(spec).items()}
+    changed |= {name: True for request in requests for name in request.model_dump(exclude_defaults=True)}
     _refuse({**changed, "output": output, "overwrite": overwrite}, "needs --quality; add that")
-    _bench_speed(shared.device, shared.dtype, only, tokens, repeats, as_json)
+    _bench_speed(spec.device, spec.dtype, only, tokens, repeats, as_json)
 
 
 def _refuse(given: dict[str, object], problem: str) -> None:

@@ -14,14 +14,16 @@ from mindsd_kit.errors import ArgumentError, brief, suggest
 from mindsd_kit.evaluate.quality.study import DEMO_PROMPTS, MEASURES, Study
 from mindsd_kit.evaluate.quality.tables import tables
 from mindsd_kit.evaluate.timing import without_warnings
-from mindsd_kit.generation.job import read_jobs
 from mindsd_kit.generation.pipeline_call import PipelineCall
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading.options import MAX_SEED, PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.generation.rows import read_requests
+from mindsd_kit.generation.session import Session
+from mindsd_kit.loading.spec import MAX_SEED, ModelSpec
 
 
 def bench_quality(
-    shared: PipelineOptions,
+    spec: ModelSpec,
+    requests: list[Request],
     only: Sequence[str],
     repeats: int | None,
     output: Path | None,
@@ -32,22 +34,23 @@ def bench_quality(
     for name in measures:
         if name not in MEASURES:
             raise ArgumentError(f"--only is not for --quality with {brief(name)}; {suggest(name, MEASURES)}")
-    if shared.fps is not None:
+    if requests[0].fps is not None:
         raise ArgumentError("--fps has no use here, since no video is written; leave it out")
     if repeats and not {"methods", "generations"} & set(measures):
         raise ArgumentError("--repeats is for timing the methods; add --only methods, or leave it out")
     _check_plot(output, overwrite, measures)
-    is_demo, jobs = shared.model is None and shared.pipeline is None, read_jobs(shared)
-    if is_demo and shared.prompt is None:
-        seeds = ((shared.seed + offset) % (MAX_SEED + 1) for offset in range(len(DEMO_PROMPTS)))
-        jobs = [jobs[0].model_copy(update={"prompt": p, "seed": s}) for p, s in zip(DEMO_PROMPTS, seeds, strict=True)]
+    first, *others = requests = read_requests(requests)
+    if spec.is_demo and first.prompt is None and not others:
+        seeds = ((first.seed + offset) % (MAX_SEED + 1) for offset in range(len(DEMO_PROMPTS)))
+        requests = [first.model_copy(update={"prompt": p, "seed": s}) for p, s in zip(DEMO_PROMPTS, seeds, strict=True)]
 
     study = Study(measures, repeats or 3, say)
     with libraries_print_to_stderr(), torch.no_grad(), without_warnings():
-        source = Source(shared, jobs)
-        runner = load_runner(source)
-        calls = [PipelineCall.read(runner.pipe, source.call_arguments(job), job.seed) for job in jobs]
-        name = "the demo model" if is_demo else type(runner.pipe).__name__
+        session = Session(spec, "dense")
+        session.check(requests)
+        runner = load_runner(session, requests)
+        calls = [PipelineCall.read(runner.pipe, session.prepare(each).arguments, each.seed) for each in requests]
+        name = session.resolved.checkpoint.label
         study.on_pipeline(name, runner, calls)
 
     facts = runner.environment()

@@ -1,18 +1,23 @@
 """`mindsd compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.errors import ArgumentError
+from mindsd_kit.loading.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from mindsd_kit.generation.request import Request
 
 
 @flags.with_pipeline_flags
 def compare(
-    shared: PipelineOptions,
+    spec: ModelSpec,
+    requests: "list[Request]",
     config: Annotated[
         list[str] | None, Option(help="A preset or a YAML file. Repeat it for up to 8 on one page. Default: balanced.")
     ] = None,
@@ -23,30 +28,36 @@ def compare(
 ) -> None:
     """Run dense and patched from the same seed, print speed and fidelity, and write one HTML page."""
     from mindsd_kit.config import load_config
-    from mindsd_kit.generation.job import read_jobs
+    from mindsd_kit.generation.rows import read_requests
 
     for each in config or ():  # before the slow imports
         load_config(each)
     outputs.check(output, (".html", ".htm"), overwrite)
-    [job] = read_jobs(shared)
+    if len(requests) > 1:
+        raise ArgumentError("--seed is given more than once, and compare shows one result; run it once for each")
+    [request] = read_requests(requests)
 
     with libraries_print_to_stderr():
         from mindsd_kit.cli.loading import load_runner
         from mindsd_kit.evaluate.compare.comparing import named_configs, run_comparison
-        from mindsd_kit.generation.source import Source
-        from mindsd_kit.loading.checks import check_patch
+        from mindsd_kit.evaluate.runner import refuse_parallelism
+        from mindsd_kit.generation.session import Session
 
         configs = named_configs(config or ["balanced"])
         if compiled:
             configs = {name: load_config(each, compile=True) for name, each in configs.items()}
-        source = Source(shared, [job])
+        session = Session(spec, "dense")
+        session.check([request])
         for each_config in configs.values():
-            check_patch(source.checkpoint, each_config, source.device)
-        arguments, settings = source.call(job)
-        results = run_comparison(load_runner(source), configs, {**arguments, "seed": job.seed}, say)
+            refuse_parallelism(each_config)
+            session.resolved.check_config(each_config)
+        call = session.prepare(request)
+        results = run_comparison(
+            load_runner(session, [request]), configs, {**call.arguments, "seed": request.seed}, say
+        )
 
     result = results if results[1:] else results[0]
     output = output or outputs.unused_name(".html")
-    fps = min(max(settings.get("fps", source.fps), 1), 240)  # An input video may have any rate.
+    fps = min(max(call.fps, 1), 240)  # An input video may have any rate.
     result.save(output, fps=fps, overwrite=overwrite)
     print_result(f"{result}\n\nWrote {output}", {"output": str(output), **result.to_dict()}, as_json)

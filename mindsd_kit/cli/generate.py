@@ -9,31 +9,30 @@ from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.evaluate.wording import counted
-from mindsd_kit.generation.io.output_files import staging
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.loading.spec import ModelSpec
 
 if TYPE_CHECKING:
     from mindsd_kit.config import Config
     from mindsd_kit.generation.batch.folder import BatchFolder
+    from mindsd_kit.generation.request import Request
 
 _MAX_FAILURES_SHOWN = 10
 
 
 @flags.with_pipeline_flags
 def generate(
-    shared: PipelineOptions,
+    spec: ModelSpec,
+    requests: "list[Request]",
     prompts: flags.Prompts = None,
     config: flags.ConfigName = "balanced",
     output: Annotated[
         Path | None,
-        Option(
-            help="An .mp4, .gif, .webp, .png or .jpg file; with --prompts, a folder. Default: mindsd-N.mp4 or .png."
-        ),
+        Option(help="An .mp4, .gif, .webp, .png or .jpg file; for a batch, a folder. Default: mindsd-N.mp4 or .png."),
     ] = None,
     video_quality: Annotated[
         int | None, Option(min=1, max=10, help="Of .mp4, .webp and .jpg files. Lower is smaller. Default: 8.")
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="With --prompts, skip the rows that are finished.")] = False,
+    resume: Annotated[bool, Option("--resume", help="In a batch, skip the rows that are finished.")] = False,
     overwrite: flags.Overwrite = False,
     ulysses: Annotated[int | None, Option(min=1, help="Split the sequence over this many torchrun processes.")] = None,
     guidance_parallel: Annotated[
@@ -42,53 +41,61 @@ def generate(
     compiled: flags.Compile = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Make videos or images with sparse attention. Settings default to what the model's makers recommend.
+    """Make videos or images. Settings default to what the model's makers recommend.
 
-    With --prompts, exits with 1 if a row failed.
+    With --prompts or a repeated --seed, it runs a batch, and exits with 1 if a row failed.
     """
     # Each check comes before the slow imports and loading that it does not need.
     from mindsd_kit.config import load_config
     from mindsd_kit.generation.batch.folder import BatchFolder
+    from mindsd_kit.generation.rows import read_requests
 
     overrides = {"ulysses": ulysses, "guidance_parallel": guidance_parallel, "compile": compiled}
     settings = load_config(config, **{key: value for key, value in overrides.items() if value})
-    if prompts is None and resume:
+    is_batch = prompts is not None or len(requests) > 1
+    if resume and not is_batch:
         raise ArgumentError("--resume goes on with a batch; add --prompts FILE, or leave it out")
-    if prompts is None:
-        _generate_one(shared, settings, output, video_quality, overwrite, as_json)
-    elif output is None:
-        raise ArgumentError(f"--prompts {prompts} needs a folder for its results; add --output out/")
-    else:
-        folder = BatchFolder(output, resume, overwrite, video_quality)
-        _generate_rows(shared, settings, config, prompts, folder, as_json)
+    if not is_batch:
+        _generate_one(spec, requests, settings, output, video_quality, overwrite, as_json)
+        return
+    if output is None and (prompts is not None or resume):
+        raise ArgumentError("this batch needs a folder for its results; add --output out/")
+    folder = BatchFolder(output or outputs.unused_name(""), resume, overwrite, video_quality)
+    _generate_rows(spec, read_requests(requests, prompts), settings, config, folder, as_json)
 
 
 def _generate_one(
-    shared: PipelineOptions, config: "Config", output: Path | None, quality: int | None, overwrite: bool, as_json: bool
+    spec: ModelSpec,
+    requests: "list[Request]",
+    config: "Config",
+    output: Path | None,
+    quality: int | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     from mindsd_kit.generation.io import encoding
-    from mindsd_kit.generation.job import read_jobs
+    from mindsd_kit.generation.rows import read_requests
 
     outputs.check(output, encoding.SUFFIXES, overwrite)
-    [job] = read_jobs(shared)
+    [request] = read_requests(requests)
     with libraries_print_to_stderr():
-        from mindsd_kit.generation import running
-        from mindsd_kit.generation.source import Source
+        from mindsd_kit.generation.session import Session
         from mindsd_kit.loading import ranks
 
-        source = Source(shared, [job], config)
-        running.check_formats(source, [job], [output.suffix if output else ""], quality)
-        # This reads the pictures and videos, so that a fault in them is known before the download.
-        say(_settings_line(source.call(job).settings))
-        clip, details, report = running.generate_alone(source, config, job)
+        with ranks.shut_down_after(), Session(spec, config) as session:
+            ranks.check_all_share_one(config)
+            session.check([request])
+            session.check_formats([request], [output.suffix if output else ""], quality)
+            say(_settings_line(session.prepare(request).settings))
+            result = session.generate(request)
     if not ranks.is_first():
         return
 
-    output = output or outputs.unused_name(clip.default_suffix())
-    with staging(output, overwrite) as staged:
-        encoding.encode(clip, staged, output.suffix.lower(), quality)
-    size = f"{counted(len(clip.frames), 'frame')} of {details['width']}×{details['height']}"
-    lines = [f"Wrote {output}: {size}, made in {details['seconds']:.1f} s", _settings_line(details["settings"]), report]
+    output = output or outputs.unused_name(result.clip.default_suffix())
+    result.save(output, overwrite=overwrite, quality=quality)
+    details = result.to_dict()
+    size = f"{counted(details['frames'], 'frame')} of {details['width']}×{details['height']}"
+    lines = [f"Wrote {output}: {size}, made in {result.seconds:.1f} s", _settings_line(result.settings), result.report]
     print_result("\n".join(map(str, lines)), {"output": str(output), **details}, as_json)
 
 
@@ -99,23 +106,19 @@ def _settings_line(settings: dict[str, Any]) -> str:
 
 
 def _generate_rows(
-    shared: PipelineOptions, settings: "Config", config: str, prompts: Path, folder: "BatchFolder", as_json: bool
+    spec: ModelSpec, requests: "list[Request]", settings: "Config", config: str, folder: "BatchFolder", as_json: bool
 ) -> None:
     from mindsd_kit.generation.batch import results
-    from mindsd_kit.generation.job import read_jobs
 
-    jobs = read_jobs(shared, prompts)
     folder.check()
     with libraries_print_to_stderr():
         from mindsd_kit.cli.progress import Progress
         from mindsd_kit.generation.batch import runner
-        from mindsd_kit.generation.source import Source
+        from mindsd_kit.generation.session import Session
         from mindsd_kit.loading import ranks
 
-        source = Source(shared, jobs, settings)
-        rows = runner.rows_of(source, jobs, config, folder)
-        with ranks.shut_down_after():
-            outcome = runner.run(source, settings, rows, folder, Progress)
+        with ranks.shut_down_after(), Session(spec, settings) as session:
+            outcome = runner.run(session, runner.rows_of(session, requests, config, folder), folder, Progress)
     if outcome is None:
         return
 
@@ -125,7 +128,9 @@ def _generate_rows(
     lines = [f"{made} generated, {skipped} finished before, {len(failed)} failed. Results: {folder.results_file}"]
     used = dict.fromkeys(_settings_line(record["settings"]) for record in records if "settings" in record)
     lines += list(used)[:1] + [f"and {len(used) - 1} other settings, which the results list"] * (len(used) > 1)
-    lines += [f"{prompts}:{record['line']}: {record['error']}" for record in failed[:_MAX_FAILURES_SHOWN]]
+    for record in failed[:_MAX_FAILURES_SHOWN]:
+        request = requests[record["row"] - 1]
+        lines.append(f"{f'{request.file}:{request.line}' if request.file else request.label}: {record['error']}")
     if failed:
         lines.append("Run the command with --resume to try the failed rows again.")
     counts = {"rows": len(records), "generated": made, "skipped": skipped, "failed": len(failed)}

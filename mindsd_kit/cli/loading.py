@@ -1,18 +1,23 @@
 """Loads a pipeline for the commands that time their generations."""
 
+from collections.abc import Sequence
+
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.evaluate.runner import Runner, refuse_several_processes
+from mindsd_kit.generation.request import Request
 from mindsd_kit.generation.running import guarded
-from mindsd_kit.generation.source import Source
+from mindsd_kit.generation.session import Session
+from mindsd_kit.patching import unpatch
 
 
-def load_runner(source: Source) -> Runner:
+def load_runner(session: Session, requests: Sequence[Request]) -> Runner:
     refuse_several_processes()
-    if len(source.setups) > 1:
+    if len(set(map(session.variant, requests))) > 1:
         raise ArgumentError(
             "the rows need different LoRAs, guiders or pipelines, and one pipeline is measured; split the file"
         )
-    pipeline = source.load()
+    pipeline = session.load(requests)
+    unpatch(pipeline)  # The runner patches it with each config in turn.
     if hasattr(pipeline, "set_progress_bar_config"):
         pipeline.set_progress_bar_config(leave=False, disable=None)  # only on a terminal
     return Runner(pipeline, guarded)

@@ -1,19 +1,23 @@
 """`mindsd tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from mindsd_kit.cli import flags, outputs
 from mindsd_kit.cli.console import libraries_print_to_stderr, print_result, say
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.loading.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from mindsd_kit.generation.request import Request
 
 
 @flags.with_pipeline_flags
 def tune(
-    shared: PipelineOptions,
+    spec: ModelSpec,
+    requests: "list[Request]",
     psnr: Annotated[float, Option(help="The target in dB, against the dense result, for every prompt.")] = 30,
     prompts: flags.Prompts = None,
     budget: Annotated[int, Option(help="The most generations to run, from 8 to 200.")] = 40,
@@ -28,11 +32,12 @@ def tune(
     After an interruption, the same command resumes. Exits with 1, and writes no config, if there is no such config.
     """
     from mindsd_kit.config import load_config
-    from mindsd_kit.generation.job import Problems, read_jobs
+    from mindsd_kit.generation.request import Problems
+    from mindsd_kit.generation.rows import read_requests
 
     base = load_config(config, compile=True) if compiled else load_config(config)
     outputs.check(output, (".yaml", ".yml"), overwrite)
-    jobs = read_jobs(shared, prompts)
+    requests = read_requests(requests, prompts)
     folder = output.with_name(f"{output.name}.state")
 
     with libraries_print_to_stderr():
@@ -41,21 +46,22 @@ def tune(
         from mindsd_kit.evaluate.tune.calls import MOST_CALLS
         from mindsd_kit.evaluate.tune.state import discard
         from mindsd_kit.evaluate.tune.tuning import check_request, run_tuning
-        from mindsd_kit.generation.source import Source
+        from mindsd_kit.generation.session import Session
 
         check_request(psnr, budget, base)
-        source = Source(shared, jobs, base)
-        if len(jobs) > MOST_CALLS:
-            say(f"Drawing on {MOST_CALLS} of the {len(jobs)} rows, spread over the file")
+        session = Session(spec, base)
+        session.check(requests)
+        if len(requests) > MOST_CALLS:
+            say(f"Drawing on {MOST_CALLS} of the {len(requests)} rows, spread over the file")
         calls, problems = [], Problems()
-        for job in spread(jobs, MOST_CALLS):
-            with problems.at(job.file, job.line):  # for an image that cannot be read
-                calls.append({**source.call_arguments(job), "seed": job.seed})
+        for request in spread(requests, MOST_CALLS):
+            with problems.at(request.file, request.line):  # for an image that cannot be read
+                calls.append({**session.prepare(request).arguments, "seed": request.seed})
         problems.raise_any()
-        if shared.fps is not None and not calls[0].keys() & {"frame_rate", "fps"}:
-            raise ArgumentError(f"--fps {shared.fps:g}: tune writes no video, and this model takes none; leave it out")
+        if (fps := requests[0].fps) is not None and not calls[0].keys() & {"frame_rate", "fps"}:
+            raise ArgumentError(f"--fps {fps:g}: tune writes no video, and this model takes none; leave it out")
         try:
-            result = run_tuning(load_runner(source), calls, psnr, budget, base, folder, say)
+            result = run_tuning(load_runner(session, requests), calls, psnr, budget, base, folder, say)
         except KeyboardInterrupt:
             say("Interrupted. Run the same command to resume.")
             raise Exit(130) from None

@@ -5,53 +5,16 @@ import inspect
 import numbers
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief, suggest
-from mindsd_kit.loading.options import MAX_SEED
+from mindsd_kit.loading.pipelines import Parameters
+from mindsd_kit.loading.spec import MAX_SEED
 
 _OUTPUT_TYPES = ("np", "pt", "pil")
-
-
-class Parameters(NamedTuple):
-    """What a pipeline's call takes."""
-
-    named: dict[str, inspect.Parameter]
-    takes_any: bool
-    is_stock: bool  # written by diffusers
-
-    @classmethod
-    def of(cls, pipeline: Any) -> Self:
-        """Of a pipeline or its class. A subclass's **kwargs go to its parent, and a modular one's to its blocks."""
-        if is_modular(pipeline):
-            inputs = (given for given in pipeline.blocks.inputs if given.name)
-            return cls({given.name: _parameter(given) for given in inputs}, False, True)
-        pipeline_class = pipeline if isinstance(pipeline, type) else type(pipeline)
-        named: dict[str, inspect.Parameter] = {}
-        takes_any = False
-        for base in (base for base in pipeline_class.__mro__ if "__call__" in vars(base)):
-            _, *own = inspect.signature(base.__call__).parameters.values()
-            named = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | named
-            # diffusers' own **kwargs swallow what they do not know.
-            takes_any = any(p.kind is p.VAR_KEYWORD for p in own) and not base.__module__.startswith("diffusers.")
-            if not takes_any:
-                break
-        return cls(named, takes_any, pipeline_class.__module__.startswith("diffusers."))
-
-    def takes(self, name: str) -> bool:
-        return self.takes_any or name in self.named
-
-
-def is_modular(pipeline: Any) -> bool:
-    return hasattr(type(pipeline), "default_call_parameters")
-
-
-def _parameter(given: Any) -> inspect.Parameter:
-    kind = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(given.name, kind, default=given.default, annotation=given.type_hint or Any)
 
 
 @dataclass(frozen=True)
@@ -87,7 +50,7 @@ class PipelineCall:
         return call
 
     def with_seed(self, seed: int) -> Self:
-        """The same job from other noise."""
+        """The same call from other noise."""
         return type(self)({k: v for k, v in self.arguments.items() if k not in ("generator", "latents")}, seed)
 
     def fresh_arguments(self, pipe: Any) -> dict[str, Any]:

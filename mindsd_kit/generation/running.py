@@ -1,81 +1,21 @@
 """Calls a pipeline, and turns its failures into messages."""
 
 import contextlib
-import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from mindsd_kit.config import Config
+from mindsd_kit.attributes import overridden
 from mindsd_kit.errors import ArgumentError, MindsdError
-from mindsd_kit.generation.io.encoding import Clip, Sound, check_format
-from mindsd_kit.generation.job import Job, Problems
+from mindsd_kit.generation.io.encoding import Sound
 from mindsd_kit.generation.pipeline_call import PipelineCall, pixels_of, seeded
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading import ranks
 from mindsd_kit.loading.devices import out_of_memory_explained
-from mindsd_kit.models import family_of
-from mindsd_kit.parallel import checks as parallel_checks
-from mindsd_kit.parallel import groups
 from mindsd_kit.patching import upstream
-from mindsd_kit.patching.api import Handle, patch
-from mindsd_kit.sparse.report import Report
 
 _WITH_LESS_MEMORY = "try --vae-tiling, --offload, or a smaller --height, --width or --frames"
-
-
-def check_formats(source: Source, jobs: Sequence[Job], suffixes: Sequence[str], quality: int | None) -> None:
-    problems = Problems()
-    for job, suffix in zip(jobs, suffixes, strict=True):
-        with problems.at(job.file, job.line):
-            check_format(suffix, source.caller(job).makes_video and job.frames != 1, quality)
-    problems.raise_any()
-
-
-def generate_alone(source: Source, config: Config, job: Job) -> tuple[Clip, dict[str, Any], Report]:
-    """Load and patch a source for one job, which all processes share."""
-    if (processes := groups.world_size()) != (needed := parallel_checks.ranks_per_job(config)):
-        raise ArgumentError(
-            f"there are {processes} processes, and one job with ulysses: {config.ulysses}, which takes {needed}; "
-            f"add --ulysses {processes * config.ulysses // needed} to use them all, or --prompts to share rows"
-        )
-    pipeline = source.load()
-    with ranks.shut_down_after(), patch(pipeline, config) as handle:
-        return *generate(source, handle, config, job), handle.report()
-
-
-def generate(source: Source, handle: Handle, config: Config, job: Job) -> tuple[Clip, dict[str, Any]]:
-    """The result of a job on a source that is loaded and patched, and the facts about it for JSON."""
-    (arguments, settings), pipeline = source.call(job), source.pipeline_for(job)
-    started = time.perf_counter()
-    frames, sound = run(pipeline, arguments, torch.Generator().manual_seed(job.seed))
-    seconds, size = time.perf_counter() - started, dict(zip(("frames", "height", "width"), frames.shape, strict=False))
-    if source.caller(job).uses_guider:
-        settings["guidance"] = getattr(pipeline.guider, "guidance_scale", None)
-    settings |= {key: length for key, length in size.items() if key != "frames" or source.caller(job).makes_video}
-    settings |= {"quantize": source.options.quantize} if source.options.quantize else {}
-    loras = (lora._replace(path=Path(lora.path.name)) for lora in source.setup(job).loras)
-    metadata = {  # without the paths of this machine, since the file may be shared
-        "prompt": job.prompt,
-        "negative_prompt": job.negative_prompt,
-        "seed": job.seed,
-        "model": source.checkpoint.name or None,
-        "lora": list(map(str, loras)),
-        "settings": settings,
-        "config": config.to_dict(),
-    }
-    return Clip(frames, settings.get("fps", source.fps), sound, metadata), {
-        **size,
-        "seed": job.seed,
-        "settings": settings,
-        "device": str(source.device),
-        "dtype": str(source.dtype).removeprefix("torch."),
-        "seconds": seconds,
-        "report": handle.report().to_dict(),
-    }
+_DENOISERS = ("transformer", "unet")
 
 
 def run(pipeline: Any, arguments: dict[str, Any], generator: torch.Generator) -> tuple[np.ndarray, Sound | None]:
@@ -87,6 +27,8 @@ def run(pipeline: Any, arguments: dict[str, Any], generator: torch.Generator) ->
     with seeded(seed, upstream.device_of(pipeline)), guarded(pipeline, arguments):
         output = pipeline(**call)
         frames, sound = pixels_of(output, name)[0], _sound_of(output, pipeline)
+    if frames.shape[-1] == 1:
+        frames = frames.repeat(3, axis=-1)
     if frames.shape[-1] != 3:
         raise ArgumentError(f"{name} returned shape {list(frames.shape)}; it must return RGB images or videos")
     _require_finite(torch.from_numpy(frames), "the result is")
@@ -120,11 +62,11 @@ def guarded(pipeline: Any, arguments: dict[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _finite_latents(pipeline: Any) -> Iterator[None]:
-    """Decoding clamps, so the pixels alone would pass an overflow off as a black or white picture."""
+    """Decoding clamps, so the pixels alone would pass an overflow off as a black or white image."""
     vae = getattr(pipeline, "vae", None)
     with contextlib.ExitStack() as stack:
         if vae is None:
-            for model in filter(family_of, pipeline.components.values()):
+            for model in (part for name, part in pipeline.components.items() if part and name.startswith(_DENOISERS)):
                 hook = model.register_forward_hook(lambda _, __, output: _require_finite(output[0], "the latents are"))
                 stack.enter_context(hook)
         else:
@@ -136,11 +78,7 @@ def _finite_latents(pipeline: Any) -> Iterator[None]:
                 _require_finite(decoded[0], "the VAE's output is")
                 return decoded
 
-            if "decode" in vars(vae):
-                stack.callback(setattr, vae, "decode", decode)
-            else:
-                stack.callback(delattr, vae, "decode")
-            vae.decode = checked_decode
+            stack.enter_context(overridden(vae, "decode", checked_decode))
         yield
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import accelerate
 import diffusers
+import torch
 
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.models import FAMILIES, unsupported
 
 
 class Part(NamedTuple):
@@ -25,6 +26,17 @@ class Part(NamedTuple):
         is_known = self.library in ("diffusers", "transformers")
         return getattr(importlib.import_module(self.library), self.class_name, None) if is_known else None
 
+    def load_config(self) -> dict[str, Any]:
+        """The oldest checkpoints keep every component's files in their top folder."""
+        kind = self.find_class()
+        try:
+            return kind.load_config(self.repo, subfolder=self.subfolder)
+        except OSError as error:
+            try:
+                return kind.load_config(self.repo)
+            except OSError:
+                raise error from None
+
 
 class Checkpoint:
     def __init__(self, model: str | None, pipeline: Any, index: Mapping[str, Any], parts: dict[str, Part]) -> None:
@@ -33,6 +45,8 @@ class Checkpoint:
         path = Path(os.path.abspath(model or os.sep))
         self.name = path.parents[1].name if path.parent.name == "snapshots" else path.name  # as in the hub's cache
         self.pipeline_class: type = pipeline if isinstance(pipeline, type) else type(pipeline)
+        kind = self.pipeline_class.__name__
+        self.label = "the demo model" if kind == "DemoPipeline" else kind  # for messages
         self.classes = {name: part.class_name for name, part in parts.items()}
         self._configs: dict[str, Mapping[str, Any]] = {}
 
@@ -60,10 +74,28 @@ class Checkpoint:
                 f"--model {model} is a {index['_class_name']}, which diffusers {diffusers.__version__} does not have; "
                 "run `pip install --upgrade diffusers`, or load it in a --pipeline of your own"
             )
-        found = cls(model, pipeline, index, _modular_parts(pipeline) if is_modular else _listed_parts(model, index))
-        if not any(name in FAMILIES for name in found.classes.values()):
-            raise unsupported(found.classes.get("transformer") or found.classes.get("unet") or index["_class_name"])
-        return found
+        return cls(model, pipeline, index, _modular_parts(pipeline) if is_modular else _listed_parts(model, index))
+
+    def unloaded_copy(self) -> Any:
+        """Of a modular pipeline."""
+        return _unloaded(self.pipeline_class, str(self.model))
+
+    def empty_model(self, name: str) -> Any:
+        """A stored component with its weights on the meta device. None if diffusers and transformers lack its class."""
+        part, kind = self.parts[name], self.component_class(name)
+        if not isinstance(kind, type):
+            return None
+        try:
+            with accelerate.init_empty_weights():
+                if part.library == "diffusers":
+                    return kind.from_config(self.config(name)) if hasattr(kind, "from_config") else None
+                if not issubclass(kind, torch.nn.Module):
+                    return None
+                return kind(kind.config_class.from_pretrained(part.repo, subfolder=part.subfolder))
+        except ArgumentError:
+            raise
+        except Exception as error:  # A damaged config raises anything.
+            raise load_failure(self.model, error) from None
 
     def component_class(self, name: str) -> Any:
         if name not in self.parts:
@@ -79,7 +111,7 @@ class Checkpoint:
         if name not in self._configs:
             part = self.parts[name]
             try:
-                self._configs[name] = part.find_class().load_config(part.repo, subfolder=part.subfolder)
+                self._configs[name] = part.load_config()
             except (OSError, ValueError, AttributeError) as error:
                 raise load_failure(self.model, error) from None
         return self._configs[name]

@@ -1,6 +1,7 @@
 """Resolves `--device` and `--dtype`, and tells when a device is full."""
 
 import contextlib
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -47,3 +48,11 @@ def out_of_memory_explained(fix: str) -> Iterator[None]:
         if says_so or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise OutOfMemoryError(f"out of memory; {fix}") from None
         raise
+
+
+def free_memory(pipeline: object = None) -> None:
+    if hasattr(pipeline, "maybe_free_model_hooks"):
+        pipeline.maybe_free_model_hooks()  # A call that ends early leaves offloaded components on the device.
+    if torch.accelerator.is_available():
+        gc.collect()
+        torch.get_device_module().empty_cache()

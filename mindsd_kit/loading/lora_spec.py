@@ -8,7 +8,7 @@ from typing import NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from mindsd_kit.errors import ArgumentError, brief
-from mindsd_kit.loading.options import split_component
+from mindsd_kit.loading.spec import split_component
 
 _MAX_STRENGTH = 100
 

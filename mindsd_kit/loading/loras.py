@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import re
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from mindsd_kit.attributes import overridden
 from mindsd_kit.errors import ArgumentError, MindsdError, suggest
+from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.loading.lora_spec import Lora
 
@@ -35,13 +38,24 @@ _WAN_NAMES = {
 Weights = dict[str, torch.Tensor]
 
 
-def check(loras: Sequence[Lora], pipeline_class: type, name: str, components: Collection[str]) -> None:
-    targets = [target for target in _DENOISERS if target in components]
+class _LoaderError(ArgumentError):
+    """diffusers failed on a LoRA whose layers fit."""
+
+
+def check(loras: Sequence[Lora], checkpoint: Checkpoint, skeleton: Any) -> None:
+    """Each LoRA is loaded into the pipeline without weights, so that one that does not fit costs no download."""
+    name, targets = checkpoint.label, [target for target in _DENOISERS if target in checkpoint.parts]
     for lora in loras:
-        if not hasattr(pipeline_class, "load_lora_weights"):
+        if not hasattr(checkpoint.pipeline_class, "load_lora_weights"):
             raise ArgumentError(f"--lora {lora}: {name} takes no LoRA; leave it out, or choose another --model")
         if lora.component is not None and lora.component not in targets:
             raise ArgumentError(f"--lora {lora}: {name} has no {lora.component}; {suggest(lora.component, targets)}")
+        if skeleton is not None:
+            # The loader may have failed only for lack of the weights, and warns of each copy into a meta tensor.
+            with contextlib.suppress(_LoaderError), warnings.catch_warnings(action="ignore"):
+                replace(skeleton, [lora])
+    if loras and {"transformer", _SECOND_EXPERT} <= set(targets) and not any(lora.component for lora in loras):
+        logger.info(f"The LoRAs act on the high-noise expert only. Write {_SECOND_EXPERT}=FILE for the other")
 
 
 def replace(pipeline: Any, loras: Sequence[Lora]) -> None:
@@ -66,8 +80,6 @@ def replace(pipeline: Any, loras: Sequence[Lora]) -> None:
                 layer.requires_grad_(False)
                 for adapter in adapters.keys() & layer.lora_A.keys():
                     layer.set_scale(adapter, adapters[adapter].strength)
-    if loras and {"transformer", _SECOND_EXPERT} <= parts.keys() and not any(lora.component for lora in loras):
-        logger.info(f"The LoRAs act on the high-noise expert only. Write {_SECOND_EXPERT}=FILE for the other")
 
 
 def _load(pipeline: Any, parts: dict[str, Any], lora: Lora, adapter: str) -> None:
@@ -84,7 +96,7 @@ def _load(pipeline: Any, parts: dict[str, Any], lora: Lora, adapter: str) -> Non
     options = {"weight_name": "a.safetensors", "use_safetensors": True}
     converted: Weights = {}
     try:
-        with out_of_memory_explained("use fewer LoRAs, or --offload"), _first_expert_lent(pipeline):
+        with out_of_memory_explained("use fewer LoRAs, or --offload"), _with_a_first_expert(pipeline):
             with_config = {"unet_config": parts[target].config} if target == "unet" else {}
             read = pipeline.lora_state_dict(copy.copy(source), **options, **with_config)
             converted = read[0] if isinstance(read, tuple) else read
@@ -97,7 +109,7 @@ def _load(pipeline: Any, parts: dict[str, Any], lora: Lora, adapter: str) -> Non
             raise _misfit(lora, pipeline, problem) from None
         stage = "failed to load it, although its layers fit" if converted else "does not convert its key names"
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        raise ArgumentError(
+        raise (_LoaderError if converted else ArgumentError)(
             f"--lora {lora}: diffusers {stage}, for {type(pipeline).__name__} ({reason}); try a newer diffusers"
         ) from error
     # diffusers only logs the weights that it did not use.
@@ -155,17 +167,11 @@ def _misshapen(weights: Weights, modules: dict[str, Any], prefix: str) -> str | 
     return None
 
 
-@contextlib.contextmanager
-def _first_expert_lent(pipeline: Any) -> Iterator[None]:
+def _with_a_first_expert(pipeline: Any) -> contextlib.AbstractContextManager[None]:
     """diffusers reads the first expert's config even to load into the second, and Wan 2.2 may have only that."""
     if getattr(pipeline, "transformer", True) is not None:
-        yield
-        return
-    vars(pipeline)["transformer"] = getattr(pipeline, _SECOND_EXPERT, None)
-    try:
-        yield
-    finally:
-        vars(pipeline)["transformer"] = None
+        return contextlib.nullcontext()
+    return overridden(pipeline, "transformer", getattr(pipeline, _SECOND_EXPERT, None))
 
 
 def _lora_layers(model: Any) -> dict[str, Any]:

@@ -23,6 +23,20 @@ def is_first() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def writes_for_group(config: Config) -> bool:
+    """Of the processes that share a generation, the first writes its file."""
+    return int(os.environ.get("RANK", "0")) % parallel_checks.ranks_per_job(config) == 0
+
+
+def check_all_share_one(config: Config) -> None:
+    """Outside a batch, there is no other work for a process."""
+    if (processes := groups.world_size()) != (needed := parallel_checks.ranks_per_job(config)):
+        raise ArgumentError(
+            f"there are {processes} processes, and one request with ulysses: {config.ulysses}, which takes {needed}; "
+            f"add --ulysses {processes * config.ulysses // needed} to use them all, or --prompts to share rows"
+        )
+
+
 def own_device(device: torch.device) -> torch.device:
     """This rank's device of that type, made the current one."""
     if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1 and device.type != "cpu":
@@ -57,7 +71,7 @@ class Team:
             self._everyone = dist.new_group(backend="gloo", timeout=_PATIENCE)
             self._peers = groups.peers(config.ulysses, config.guidance_parallel)
         self.group, self.groups = self.rank // degree, self.size // degree
-        self.writes = self.rank % degree == 0
+        self.writes = writes_for_group(config)
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run on the first rank. Every rank gets the result, or the error."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mindsd_kit.loading.checkpoint import Checkpoint
-from mindsd_kit.loading.options import MAX_FRAMES
+from mindsd_kit.loading.spec import MAX_FRAMES
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from mindsd_kit.loading.checkpoint import Checkpoint
-from mindsd_kit.loading.options import MAX_FRAMES
 from mindsd_kit.loading.recipe import Recipe
+from mindsd_kit.loading.spec import MAX_FRAMES
 
 Test = Callable[[Checkpoint], object]
 

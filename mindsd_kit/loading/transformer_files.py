@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from mindsd_kit.errors import ArgumentError, suggest
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.devices import out_of_memory_explained
-from mindsd_kit.loading.options import split_component
+from mindsd_kit.loading.spec import split_component
 from mindsd_kit.patching import versions
 
 # diffusers drops these scales, and would compute with the bare 8-bit numbers.

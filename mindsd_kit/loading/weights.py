@@ -58,7 +58,7 @@ def load_pipeline(
         with out_of_memory_explained("load a smaller --transformer file, or free some memory"):
             if isinstance(checkpoint.pipeline, type):
                 return pipeline_class.from_pretrained(checkpoint.model, **ready, **versions.dtype_argument(dtypes))
-            pipeline = checkpoint.pipeline
+            pipeline = checkpoint.unloaded_copy()
             # One by one, since `load_components` only logs a component that fails.
             for name in (name for name in checkpoint.parts if name not in (*ready, *recipe.unused)):
                 is_model = issubclass((spec := pipeline.get_component_spec(name)).type_hint, torch.nn.Module)

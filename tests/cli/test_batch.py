@@ -13,14 +13,14 @@ import pytest
 from PIL import Image
 
 from mindsd_kit import MindsdError
-from mindsd_kit.generation import running
+from mindsd_kit.generation import running, session
 from mindsd_kit.generation.batch import fingerprints, results
 from mindsd_kit.generation.batch.folder import BatchFolder
 from mindsd_kit.generation.io import encoding, output_files
-from mindsd_kit.generation.job import Job
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.loading.spec import ModelSpec
 from tests.support import checkpoints, pipelines
+from tests.support.commands import last_flag_wins
 from tests.support.marks import needs_ulysses
 
 SMALL = ("--steps", 1, "--frames", 1, "--height", 16, "--width", 16, "--device", "cpu")
@@ -63,8 +63,8 @@ def assert_complete(prompts):
 
 
 def test_rows_equal_single_runs_and_the_model_loads_once(mindsd, made, monkeypatch):
-    loads, load = [], Source.load
-    monkeypatch.setattr(Source, "load", lambda self: (loads.append(self), load(self))[1])
+    loads, load = [], session.load
+    monkeypatch.setattr(session, "load", lambda *given: (loads.append(given), load(*given))[1])
     write_rows("red", {"prompt": "blue", "seed": 5, "size": "32x24", "frames": 3})
     result = mindsd(*BATCH, "--resume", "--json", "--config", "rainfusion")
     summary = {"output": "out", "results": "out/results.jsonl", "rows": 2, "generated": 2, "skipped": 0, "failed": 0}
@@ -237,8 +237,8 @@ def test_a_run_that_finished_since_the_first_check_keeps_its_records(mindsd, mad
 
 
 def test_version_1_stays_readable(mindsd, made):
-    job = Job(prompt="red", steps=1, frames=1, height=16, width=16)
-    assert fingerprints.of_jobs([job], PipelineOptions(), "Balanced", []) == ["9004f04d64d8779bc9a7ce8d9bfa0615"]
+    job = Request(prompt="red", steps=1, frames=1, height=16, width=16)
+    assert fingerprints.of_requests([job], ModelSpec(), "Balanced", []) == ["9004f04d64d8779bc9a7ce8d9bfa0615"]
     Path("out").mkdir()
     Path("out/0001.png").write_text("old")
     Path("out/results.jsonl").write_text(
@@ -269,12 +269,13 @@ def test_a_results_file_that_is_not_ours_is_left_alone(mindsd, made, line, messa
         ("red", ("generate", "--prompts", "jobs.jsonl"), "add --output"),
         ("red", (*BATCH, "--output", "clip.mp4"), "name a folder"),
         ("red", (*BATCH, "--output", "jobs.jsonl"), "name a folder"),
+        ({"prompt": " ", "seed": 1}, BATCH, "jobs.jsonl:2: the row has no prompt"),
         ("a zebra", BATCH, "jobs.jsonl:2: prompt 'a zebra'"),
         ({"prompt": "red", "guidance": 2}, BATCH, "jobs.jsonl:2: guidance"),
     ],
 )
 def test_refused_before_the_model_loads(mindsd, monkeypatch, last_row, arguments, message):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     write_rows("red", last_row)
     result = mindsd(*arguments)
     assert (result.code, os.listdir()) == (2, ["jobs.jsonl"])
@@ -288,7 +289,7 @@ def launch(root, *arguments, processes=1):
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
     launcher = [*torchrun, f"--master-port={port}"] if processes > 1 else []
     environment = {**os.environ, "PYTHONPATH": str(root), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    command = [sys.executable, *launcher, "-m", "mindsd_kit", *map(str, arguments)]
+    command = [sys.executable, *launcher, "-m", "mindsd_kit", *last_flag_wins(arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 

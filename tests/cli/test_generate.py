@@ -12,8 +12,9 @@ from PIL import Image
 
 from mindsd_kit import patch
 from mindsd_kit.generation.io import encoding
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.loading.load import load
+from mindsd_kit.loading.resolve import resolve
+from mindsd_kit.loading.spec import ModelSpec
 from tests.support import pipelines
 from tests.support.disk import full_disk
 
@@ -82,9 +83,8 @@ def test_pipelines_from_a_folder_and_input_images(mindsd, models, model):
 
 
 def test_offload_and_dtypes(models):
-    source = Source(PipelineOptions(model=str(models / "wan"), device="cpu", dtype="bf16"), [])
-    source.options = replace(source.options, offload=True)  # which the CPU alone is refused
-    pipe = source.load()
+    resolved = resolve(ModelSpec(model=str(models / "wan"), device="cpu", dtype="bf16"))
+    pipe = load(replace(resolved, spec=replace(resolved.spec, offload=True))).pipeline  # The CPU alone is refused it.
     assert (pipe.transformer.blocks[0].attn1.to_q.weight.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
     assert hasattr(pipe.transformer, "_hf_hook")
     handle = patch(pipe, {"min_tokens": 0})
@@ -121,7 +121,7 @@ def test_offload_and_dtypes(models):
     ],
 )
 def test_mistakes_are_refused_before_weights_load(mindsd, models, monkeypatch, arguments, message):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     result = mindsd("generate", *(argument.format(models) for argument in arguments))
     assert (result.code, result.out, os.listdir()) == (2, "", [])
     assert message in result.err

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from mindsd_kit import MindsdError
+from mindsd_kit import MindsdError, Session
 from mindsd_kit.errors import OutOfMemoryError, suggest
-from mindsd_kit.generation import running
+from mindsd_kit.generation import running, session
 from mindsd_kit.generation.io import encoding, media
-from mindsd_kit.generation.job import Job, read_jobs
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading import factories
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.generation.rows import read_requests
+from mindsd_kit.loading.resolve import resolve
+from mindsd_kit.loading.spec import ModelSpec
 from tests.support import checkpoints, pipelines
 
 SMALL = ("--prompt", "a cat", "--steps", 1, "--height", 16, "--width", 16, "--frames", 1)
@@ -40,7 +40,7 @@ def _empty_folder(tmp_path, monkeypatch):
 
 
 def load(model, **options):
-    return Source(PipelineOptions(model=str(model), **options), []).load()
+    return Session(model, "dense", **options).load()
 
 
 def save_lora(name, *layers, infix="lora_{}"):
@@ -74,10 +74,11 @@ def test_vace_takes_a_video_a_mask_and_references(models):
     for name in ("red", "blue", "white"):
         Image.new("RGB", (8, 8), name).save(f"{name}.png")
 
+    vace = Session(models / "vace")
+
     def arguments(*pairs, video=Path("in.mp4")):
-        options = PipelineOptions(model=str(models / "vace"), prompt="a", video=video, width=16, arg=list(pairs))
-        [job] = read_jobs(options)
-        return Source(options, [job]).call_arguments(job)
+        vace.check([request := Request(prompt="a", video=video, width=16, arg=pairs)])
+        return vace.prepare(request).arguments
 
     found = arguments("mask=white.png", 'reference_images=["red.png", "blue.png"]')
     assert [picture.getpixel((0, 0)) for picture in found["reference_images"]] == [(255, 0, 0), (0, 0, 255)]
@@ -123,7 +124,7 @@ def test_a_file_whose_name_ends_like_a_strength(models):
 def test_a_lora_that_fits_in_part_is_refused(models, stray):
     save_lora("a.safetensors", "transformer.blocks.0.attn1.to_q", stray)
     with pytest.raises(MindsdError, match=r"does not fit WanPipeline \((the model has no blocks.7|only 1 of its 2)"):
-        load(models / "wan", lora=["a.safetensors"])
+        resolve(ModelSpec(str(models / "wan"), lora=["a.safetensors"]))
 
 
 @pytest.mark.parametrize(
@@ -166,7 +167,11 @@ def test_rows_bring_their_own_loras_and_names(mindsd, models):
     Path("in/rows.csv").write_text(rows)
     command = ("generate", "--model", models / "wan", *SMALL)
     batch = (*command, "--prompts", "in/rows.csv", "--output", "out", "--resume", "--json")
-    assert json.loads(mindsd(*batch).out)["failed"] == 1
+    refused = mindsd(*batch)
+    assert (refused.code, "Loading" in refused.err) == (2, False)
+    assert "rows.csv:3: --lora in/bad.safetensors does not fit" in refused.err
+    Path("in/rows.csv").write_text(rows := rows.replace("bad;bad.safetensors\n", ""))
+    assert json.loads(mindsd(*batch).out)["generated"] == 3
     assert {file.name for file in Path("out").iterdir()} == {"styled.png", "plain.png", "猫.webp", "results.jsonl"}
     mindsd(*command, "--output", "plain.png")
     mindsd(*command, "--output", "styled.png", "--lora", "in/a.safetensors:0.5")
@@ -181,19 +186,18 @@ def test_rows_bring_their_own_loras_and_names(mindsd, models):
 def test_a_lora_that_is_gone_by_its_row_fails_that_row_only(mindsd, models, monkeypatch):
     save_lora("a.safetensors", "transformer.blocks.0.attn1.to_v")
     Path("rows.csv").write_text("name,lora\nstyled,a.safetensors\nplain,\n")
-    load = Source.load
-    monkeypatch.setattr(Source, "load", lambda source: Path("a.safetensors").unlink() or load(source))
+    load = session.load
+    monkeypatch.setattr(session, "load", lambda *given: Path("a.safetensors").unlink() or load(*given))
     result = mindsd("generate", "--model", models / "wan", *SMALL, "--prompts", "rows.csv", "--output", "out")
     assert (result.code, Path("out/plain.png").exists()) == (1, True)
     assert "cannot be read any more" in result.out
 
 
 @pytest.mark.parametrize("flag", [None, False])
-def test_no_vae_tiling_holds_for_a_pipeline_that_came_with_it(monkeypatch, flag):
+def test_no_vae_tiling_holds_for_a_pipeline_that_came_with_it(flag):
     pipe = pipelines.complete_wan()
     pipe.vae.enable_tiling()
-    monkeypatch.setattr(factories, "build", lambda _: pipe)
-    assert Source(PipelineOptions(pipeline="my:build", vae_tiling=flag), []).load().vae.use_tiling == (flag is None)
+    assert Session(pipe, vae_tiling=flag).load().vae.use_tiling == (flag is None)
 
 
 def test_the_last_image_of_a_row_reaches_the_call():
@@ -201,8 +205,8 @@ def test_the_last_image_of_a_row_reaches_the_call():
     Image.new("RGB", (8, 8), "blue").save("b.png")
     pipelines.complete_wan(image_to_video=True).save_pretrained("i2v")
     Path("rows.jsonl").write_text('{"image": "a.png", "last_image": "b.png"}')
-    [job] = read_jobs(options := PipelineOptions(model="i2v"), Path("rows.jsonl"))
-    assert Source(options, [job]).call_arguments(job)["last_image"].getpixel((0, 0)) == (0, 0, 255)
+    [request] = read_requests([Request()], Path("rows.jsonl"))
+    assert Session("i2v").prepare(request).arguments["last_image"].getpixel((0, 0)) == (0, 0, 255)
 
 
 def test_a_transformer_file_replaces_an_expert_that_is_then_never_read(models):
@@ -281,11 +285,12 @@ def test_compile_reaches_the_blocks(mindsd, monkeypatch):
 
 
 def test_a_run_takes_a_generator_and_leaves_the_global_one_alone():
-    source = Source(PipelineOptions(), [job := Job(steps=1, frames=1, height=8, width=8)])
-    pipe, generator, before = source.load(), torch.Generator().manual_seed(5), torch.get_rng_state()
-    frames, _ = running.run(pipe, source.call_arguments(job), generator)
+    demo = Session()
+    arguments = demo.prepare(Request(steps=1, frames=1, height=8, width=8)).arguments
+    pipe, generator, before = demo.load(), torch.Generator().manual_seed(5), torch.get_rng_state()
+    frames, _ = running.run(pipe, arguments, generator)
     assert torch.equal(torch.get_rng_state(), before)
-    assert np.array_equal(frames, pipe(**source.call_arguments(job), generator=generator.manual_seed(5)).frames[0])
+    assert np.array_equal(frames, pipe(**arguments, generator=generator.manual_seed(5)).frames[0])
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 
 from mindsd_kit import MindsdError
 from mindsd_kit.generation.io import prompts_file
-from mindsd_kit.generation.job import read_jobs
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.generation.rows import read_requests
 
 PROMPTS = ["{red|blue} cat, [bold]", "一只猫 🐈", "قطة\u2028في سطر", '"Hello", it said', "# 1"]
 
@@ -15,7 +15,7 @@ PROMPTS = ["{red|blue} cat, [bold]", "一只猫 🐈", "قطة\u2028في سطر"
 def read(tmp_path):
     def read(content, name="jobs.jsonl", **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_jobs(PipelineOptions(model="any", **flags), tmp_path / name)
+        return read_requests([Request(**flags)], tmp_path / name)
 
     return read
 
@@ -51,7 +51,6 @@ def test_rows_override_the_flags(read, tmp_path, name):
         ('[{"prompt": "a"}]', "not a JSON object"),
         ('{"promt": "a"}', "did you mean 'prompt'"),
         ('{"prompt": "a", "line": 1}', "unknown key"),
-        ('{"prompt": " ", "seed": 1}', "no prompt"),
         ('{"prompt": ["a", "b"]}', "prompt: ['a', 'b']"),
         ('{"prompt": "\\ud83d"}', "prompt: "),
         ('{"prompt": "a", "seed": true}', "seed: True"),
@@ -75,8 +74,8 @@ def test_a_bad_row_is_named_by_its_line(read, row, message):
 
 def test_several_mistakes_are_shown_at_once(read):
     with pytest.raises(MindsdError) as raised:
-        read('{"seed": 1}\n' * 500)
-    assert str(raised.value).count("no prompt") == 10
+        read('{"seed": -1}\n' * 500)
+    assert str(raised.value).count("seed: -1") == 10
     assert str(raised.value).endswith("and more, from line 11 on")
 
 
@@ -96,7 +95,7 @@ def test_bad_files(read, monkeypatch):
         with pytest.raises(MindsdError, match=message):
             read(content, name)
     with pytest.raises(MindsdError, match="cannot be read"):
-        read_jobs(PipelineOptions(), Path("missing.txt"))
+        read_requests([Request()], Path("missing.txt"))
 
 
 def test_the_prompt_flag_is_used_or_refused(read):

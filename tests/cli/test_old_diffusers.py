@@ -4,7 +4,7 @@ from pathlib import Path
 import diffusers
 import pytest
 
-from mindsd_kit.generation.source import Source
+from tests.support import pipelines
 
 
 def test_a_pipeline_from_a_newer_diffusers(mindsd):
@@ -15,9 +15,10 @@ def test_a_pipeline_from_a_newer_diffusers(mindsd):
 
 
 def test_ulysses_is_refused_before_weights_load(mindsd, monkeypatch):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    pipelines.complete_wan().save_pretrained("wan")
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     monkeypatch.setattr("mindsd_kit.parallel.groups.world_size", lambda: 2)
     monkeypatch.setattr(diffusers, "__version__", "0.36.0")
-    result = mindsd("generate", "--ulysses", 2)
+    result = mindsd("generate", "--model", "wan", "--prompt", "a", "--ulysses", 2)
     assert result.code == 2
     assert "needs diffusers 0.39" in result.err

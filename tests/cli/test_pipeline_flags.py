@@ -2,6 +2,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import diffusers
 import imageio.v2 as imageio
@@ -14,9 +15,10 @@ from safetensors.torch import save_file
 from mindsd_kit import patch
 from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
 from mindsd_kit.generation.calls import Caller
-from mindsd_kit.generation.job import Job
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.loading.checkpoint import Checkpoint
+from mindsd_kit.loading.recipe import Recipe
+from mindsd_kit.loading.spec import ModelSpec
 from tests.support import pipelines
 
 CONFIG = {"method": "rainfusion", "sparsity": 0.5, "min_tokens": 0, "dense_first_steps": 0}
@@ -188,11 +190,16 @@ def test_fps(mindsd):
         ("--model {}/wan --prompt a --arg num_videos_per_prompt=2", "one result"),
         ("--model {}/flux --prompt a --guidance 3.5", "has no guidance"),
         ("--model {}/flux --prompt a --fps 24", "makes images"),
-        ("--model {}/flux --prompt a --flow-shift 3", "from the picture's size"),
+        ("--model {}/flux --prompt a --flow-shift 3", "from the image's size"),
+        ("--model {}/wan --prompt a --arg guidance_scale_2=3", "WanPipeline refuses this request: `guidance_scale_2`"),
+        ("--model {}/flux --prompt a --arg max_sequence_length=513", "cannot be greater than 512"),
+        ('--model {}/flux --prompt a --arg sigmas=["one"]', "must hold numbers"),
+        ("--model {}/wan --prompt a --lora {}/wide.safetensors", "is [64, 64] in the file, and [48, 48] in the model"),
+        ("--model {}/wan --prompt a --lora {}/other.safetensors", "other.safetensors does not fit WanPipeline"),
     ],
 )
 def test_refused_before_weights_load(mindsd, files, monkeypatch, arguments, message):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     result = mindsd("generate", *(word.replace("{}", str(files)) for word in arguments.split()))
     assert (result.code, result.out, os.listdir()) == (2, "", [])
     assert message in result.err
@@ -207,33 +214,30 @@ def test_a_flux_lora_under_any_file_name(mindsd):
     assert not np.array_equal(pixels("mindsd-1.png"), pixels("mindsd-2.png"))
 
 
-@pytest.mark.parametrize("name", ["wide", "other"])
-def test_a_lora_of_another_model_is_refused(mindsd, files, name):
-    result = mindsd("generate", "--model", files / "wan", "--prompt", "a", "--lora", files / f"{name}.safetensors")
-    assert (result.code, os.listdir()) == (2, [])
-    assert f"{name}.safetensors does not fit WanPipeline" in result.err
+def test_arguments_follow_each_family(caplog):
+    def call(pipeline_class, **settings):
+        checkpoint = Checkpoint("any", pipeline_class, {}, {})
+        resolved = SimpleNamespace(spec=ModelSpec("any"), checkpoint=checkpoint, recipe=Recipe(), skeleton=None)
+        caller, request = Caller(resolved, pipeline_class), Request(prompt="a", **settings)
+        caplog.clear()
+        caller.check(request)
+        return caller.prepare(request)
 
-
-def test_arguments_follow_each_family():
-    def caller(pipeline_class, **flags):
-        return Caller(pipeline_class, PipelineOptions(**flags))
-
-    job = Job(prompt="a", guidance=4)
-    qwen = caller(diffusers.QwenImagePipeline).call(job).arguments
+    qwen = call(diffusers.QwenImagePipeline, guidance=4).arguments
     assert qwen == {"prompt": "a", "true_cfg_scale": 4, "negative_prompt": " "}
-    assert caller(diffusers.LTXPipeline).fps == 25
-    assert caller(diffusers.LTXPipeline, fps=30).call(job).arguments["frame_rate"] == 30
+    assert call(diffusers.LTXPipeline).fps == 25
+    assert call(diffusers.LTXPipeline, fps=30).arguments["frame_rate"] == 30
     extras = ["prompt_2=1984", "sigmas=[1, 0.5]", 'joint_attention_kwargs={"scale": 0.5}']
-    flux = caller(diffusers.FluxPipeline, arg=extras).call(Job()).arguments
-    assert flux == {"prompt_2": "1984", "sigmas": [1, 0.5], "joint_attention_kwargs": {"scale": 0.5}}
-    assert (
-        caller(diffusers.CogVideoXPipeline, arg=["use_dynamic_cfg=False"]).call(Job()).arguments["use_dynamic_cfg"]
-        is False
-    )
+    flux = call(diffusers.FluxPipeline, arg=extras).arguments
+    assert flux == {"prompt": "a", "prompt_2": "1984", "sigmas": [1, 0.5], "joint_attention_kwargs": {"scale": 0.5}}
+    assert call(diffusers.CogVideoXPipeline, arg=["use_dynamic_cfg=False"]).arguments["use_dynamic_cfg"] is False
 
-    assert "--arg true_cfg_scale" in caller(diffusers.FluxPipeline).warning(Job(negative_prompt="b", guidance=4))
-    assert "--guidance" in caller(diffusers.WanPipeline).warning(Job(negative_prompt="b", guidance=1))
-    assert caller(diffusers.WanPipeline).warning(Job(negative_prompt="b")) is None
+    call(diffusers.FluxPipeline, negative_prompt="b", guidance=4)
+    assert "unless --arg true_cfg_scale" in caplog.text
+    call(diffusers.WanPipeline, negative_prompt="b", guidance=1)
+    assert "unless --guidance" in caplog.text
+    call(diffusers.WanPipeline, negative_prompt="b")
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])

@@ -12,14 +12,13 @@ import pytest
 import torch
 from PIL import Image
 
-from mindsd_kit import MindsdError, load_config
+from mindsd_kit import MindsdError, Session, load_config
 from mindsd_kit.generation import running
-from mindsd_kit.generation.job import Job
-from mindsd_kit.generation.source import Source
+from mindsd_kit.generation.request import Request
 from mindsd_kit.loading import checks, placing, weights
 from mindsd_kit.loading.checkpoint import Checkpoint
-from mindsd_kit.loading.options import PipelineOptions
 from mindsd_kit.loading.recipes import RECIPES, recipe_of
+from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.models import FAMILIES
 from mindsd_kit.patching.versions import has_diffusers
 from tests.support import checkpoints, recipe_commands
@@ -55,8 +54,7 @@ def calls(monkeypatch):
 
 
 def call_of(folder, **settings):
-    job = Job(prompt="a cat", **settings)
-    return Source(PipelineOptions(model=str(folder)), [job]).call(job)
+    return Session(folder).prepare(Request(prompt="a cat", **settings))
 
 
 def test_the_page_has_each_recipe_with_its_settings():
@@ -98,7 +96,7 @@ def test_the_command_of_each_recipe_runs_on_a_folder_like_its_repository(mindsd,
 def test_a_missing_package_is_named_before_the_download(mindsd, folder_of, monkeypatch, name):
     assert recipe_of(Checkpoint.read(str(folder_of(name)))).name == name
     monkeypatch.setattr(weights, "find_spec", lambda _: None)
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     Image.new("RGB", (32, 32)).save("cat.png")
     result = mindsd(*recipe_commands.COMMANDS[name], "--model", folder_of(name))
     assert result.code == 2
@@ -170,7 +168,7 @@ def test_a_picture_keeps_its_shape(folder_of, tmp_path, name, picture, given, si
     ],
 )
 def test_refused_before_the_download(mindsd, folder_of, monkeypatch, name, flags, message):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     Image.new("RGB", (32, 32)).save("cat.png")
     result = mindsd("generate", "--model", folder_of(name), "--prompt", "a", *flags.split())
     assert result.code == 2
@@ -190,7 +188,7 @@ def test_refused_before_the_download(mindsd, folder_of, monkeypatch, name, flags
 def test_a_config_that_patch_would_refuse_fails_before_the_download(
     mindsd, folder_of, monkeypatch, command, config, message
 ):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     monkeypatch.setitem(FAMILIES, "WanTransformer3DModel", replace(FAMILIES["WanTransformer3DModel"], cacheable=False))
     Path("my.yaml").write_text(config)
     model = folder_of("Wan 2.2 TI2V 5B")
@@ -224,12 +222,12 @@ def test_a_back_end_that_only_a_rule_asks_is_checked_too():
 def test_a_config_that_suits_passes_that_check(folder_of, name):
     rules = [{"model": "transformer_2" if name.startswith("Wan 2.2") else "transformer", "sparsity": 0.5}]
     config = load_config(cache={"budget": 0.5}, rules=rules)
-    checks.check_patch(Checkpoint.read(str(folder_of(name))), config, torch.device("cpu"))
+    assert Session(folder_of(name), config).resolved.skeleton is not None
 
 
 def test_a_tokenizer_that_does_not_load_is_found_before_the_weights(mindsd, monkeypatch):
     (checkpoints.save("CogVideoX 5B", Path("cog")) / "tokenizer/spiece.model").write_text("version https://git-lfs")
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     assert "its tokenizer, a T5Tokenizer, does not load" in mindsd("generate", "--model", "cog", "--prompt", "a").err
 
 
@@ -245,7 +243,7 @@ def test_a_hub_id_loads_from_the_cache(mindsd, monkeypatch):
 
 
 def test_hunyuan_video_keeps_the_spaces_of_a_prompt(folder_of):
-    pipe = Source(PipelineOptions(model=str(folder_of("HunyuanVideo"))), []).load()
+    pipe = Session(folder_of("HunyuanVideo")).load()
     assert pipe.tokenizer("a cat walks").input_ids == checkpoints.byte_level().encode("a cat walks").ids
     assert pipe.vae.use_tiling
 
@@ -257,7 +255,7 @@ def test_a_half_type_of_a_recipe_is_for_accelerators_and_gives_way_to_the_flag(f
         ("bf16", "cuda", "bfloat16"),
         ("auto", "cpu", "bfloat16"),
     ):
-        options = PipelineOptions(dtype=flag)
+        options = ModelSpec(dtype=flag)
         dtypes = placing.dtypes_for(checkpoint, recipe_of(checkpoint), options, torch.device(device), torch.bfloat16)
         assert dtypes == {"default": getattr(torch, expected)}
 

@@ -9,9 +9,8 @@ import pytest
 from PIL import Image
 
 from mindsd_kit.cli import main
-from mindsd_kit.generation.job import read_jobs
-from mindsd_kit.generation.source import Source
-from mindsd_kit.loading.options import PipelineOptions
+from mindsd_kit.generation.request import Request
+from mindsd_kit.generation.rows import read_requests
 
 STORED = Path(__file__).with_name("batch")
 SMALL = "generate --steps 2 --frames 1 --height 16 --width 16 --device cpu"
@@ -36,7 +35,7 @@ def contents(folder):
 
 
 def test_the_prompts_file_reads():
-    jobs = read_jobs(PipelineOptions(model="any"), Path("prompts.txt"))
+    jobs = read_requests([Request()], Path("prompts.txt"))
     assert [(job.line, job.prompt) for job in jobs] == [
         (1, "a cat"),
         (3, '一只猫, "a dog"; café'),
@@ -45,7 +44,7 @@ def test_the_prompts_file_reads():
 
 
 def test_the_batch_resumes_with_no_row_made_again(capsys, monkeypatch):
-    monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("loaded a model"))
+    monkeypatch.setattr("mindsd_kit.generation.session.load", lambda *_: pytest.fail("loaded a model"))
     run(f"{BATCH} --resume --json")
     assert json.loads(capsys.readouterr().out)["skipped"] == 3
     assert contents(Path("out")) == contents(STORED / "out")

@@ -15,16 +15,16 @@ from mindsd_kit.config.checked import clean_keys
 from mindsd_kit.config.loading import preset_files
 from mindsd_kit.config.yaml_file import read_yaml
 from mindsd_kit.generation.io.media import pictures_in
-from mindsd_kit.generation.job import Job
+from mindsd_kit.generation.request import Request
 from mindsd_kit.loading.lora_spec import Lora
-from mindsd_kit.loading.options import PipelineOptions, split_component
+from mindsd_kit.loading.spec import ModelSpec, split_component
 
 _ONLY_HOW = ("ulysses", "compile", "guidance_parallel")
 
 
-def of_jobs(
-    jobs: Sequence[Job],
-    options: PipelineOptions,
+def of_requests(
+    requests: Sequence[Request],
+    spec: ModelSpec,
     config: str,
     argument_files: Sequence[Path] = (),
     quality: int | None = None,
@@ -35,27 +35,32 @@ def of_jobs(
     def of_loras(loras: Iterable[Lora]) -> list[tuple[object, ...]] | None:
         return [(content(path), part, *[strength] * (strength != 1)) for path, part, strength in loras] or None
 
-    def of_job(job: Job) -> dict[str, Any]:
-        files = {key: content(path) for key, path in job.settings().items() if isinstance(path, Path)}
-        return {**job.settings(), **files, "lora": common["lora"] if job.lora is None else of_loras(job.lora)}
+    def of_request(request: Request) -> dict[str, Any]:
+        files = {key: content(path) for key, path in request.settings().items() if isinstance(path, Path)}
+        return {
+            **request.settings(),
+            **files,
+            "lora": common["lora"] if request.lora is None else of_loras(request.lora),
+        }
 
-    folder = options.model and Path(options.model).expanduser()
-    extras = [pair.partition("=") for pair in sorted(options.arg or ())]
-    transformers = map(split_component, options.transformer or ())
+    folder = spec.model and Path(spec.model).expanduser()
+    extras = [pair.partition("=") for pair in sorted(requests[0].arg or ())]
+    transformers = map(split_component, spec.transformer or ())
     common = {
-        "model": str(folder.resolve()) if folder and folder.is_dir() else options.model,
-        "pipeline": options.pipeline,
+        "model": str(folder.resolve()) if folder and folder.is_dir() else spec.model,
+        "pipeline": spec.pipeline,
         "transformer": [(part, content(Path(file).expanduser())) for part, file in transformers] or None,
-        "lora": of_loras(map(Lora.parse, options.lora or ())),
-        "flow_shift": options.flow_shift,
-        "fps": options.fps,
+        "lora": of_loras(map(Lora.parse, spec.lora or ())),
+        "scheduler": spec.scheduler and spec.scheduler.strip().lower(),
+        "flow_shift": spec.flow_shift,
+        "fps": requests[0].fps,
         "quality": quality,
         "arg": extras or None,
         "arg_images": [content(Path(file).expanduser()) for key, _, file in extras if key.endswith("image")] or None,
         "arg_files": sorted(map(content, argument_files)) or None,
         "config": _config_as_written(config),
     }
-    return [_digest(common | of_job(job)) for job in jobs]
+    return [_digest(common | of_request(request)) for request in requests]
 
 
 def _config_as_written(config: str) -> object:

@@ -18,7 +18,7 @@ from mindsd_kit.errors import ArgumentError
 from mindsd_kit.generation.batch import results
 from mindsd_kit.generation.batch.results import DONE, FAILED, Record
 from mindsd_kit.generation.io import encoding, output_files
-from mindsd_kit.generation.job import Job
+from mindsd_kit.generation.request import Request
 
 _STAGED = ".part"
 
@@ -26,16 +26,16 @@ _STAGED = ".part"
 @dataclass(frozen=True)
 class Row:
     number: int
-    job: Job
+    request: Request
     fingerprint: str
     stem: str = ""  # of its file; a plan chooses it
 
     def record(self, status: str, **details: object) -> Record:
-        job = {key: value for key, value in self.job.settings().items() if value is not None}
-        job |= {key: str(path) for key, path in job.items() if isinstance(path, Path)}
-        job |= {"lora": list(map(str, self.job.lora))} if self.job.lora is not None else {}
-        place = {"row": self.number, "line": self.job.line}
-        return {**place, "status": status, **job, **details, "fingerprint": self.fingerprint}
+        request = {key: value for key, value in self.request.settings().items() if value is not None}
+        request |= {key: str(path) for key, path in request.items() if isinstance(path, Path)}
+        request |= {"lora": list(map(str, self.request.lora))} if self.request.lora is not None else {}
+        place = {"row": self.number, "line": self.request.line}
+        return {**place, "status": status, **request, **details, "fingerprint": self.fingerprint}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class BatchFolder:
         """Raise unless a batch could be written here. Changes nothing."""
         with self._explained():
             if not self.path.is_dir() and (os.path.lexists(self.path) or self.path.suffix.lower() in encoding.SUFFIXES):
-                raise ArgumentError(f"--output {self.path}: --prompts makes many files; name a folder, such as out/")
+                raise ArgumentError(f"--output {self.path}: a batch makes many files; name a folder, such as out/")
             for file in (self.results_file, self._superseded_file):
                 if self._resume:
                     results.read(file)
@@ -99,7 +99,7 @@ class BatchFolder:
         pending, finished = [], []
         for row in rows:
             if made[row.fingerprint]:
-                finished.append({**made[row.fingerprint].pop(), "row": row.number, "line": row.job.line})
+                finished.append({**made[row.fingerprint].pop(), "row": row.number, "line": row.request.line})
             else:
                 pending.append(replace(row, stem=self._free_stem(row, kept)))
                 kept.add(pending[-1].stem.casefold())
@@ -123,7 +123,7 @@ class BatchFolder:
 
     def add_result(self, row: Row, clip: encoding.Clip, details: Record) -> Record:
         """A file that cannot be written fails its row. A record that cannot be written raises."""
-        target = self.path / (row.stem + (row.job.suffix or clip.default_suffix()))
+        target = self.path / (row.stem + (row.request.suffix or clip.default_suffix()))
         staged = self._staging / (target.name + _STAGED)
         try:
             encoding.encode(clip, staged, target.suffix.lower(), self.quality)
@@ -156,11 +156,11 @@ class BatchFolder:
     def _free_stem(self, row: Row, kept: set[str]) -> str:
         def is_free(stem: str) -> bool:
             exists = any(
-                os.path.lexists(self.path / (stem + end)) for end in (*encoding.SUFFIXES, row.job.suffix or ".mp4")
+                os.path.lexists(self.path / (stem + end)) for end in (*encoding.SUFFIXES, row.request.suffix or ".mp4")
             )
             return stem.casefold() not in kept and (self._overwrite or not exists)
 
-        first = (row.job.name or "").removesuffix(row.job.suffix) or f"{row.number:04}-{row.fingerprint[:8]}"
+        first = (row.request.name or "").removesuffix(row.request.suffix) or f"{row.number:04}-{row.fingerprint[:8]}"
         return next(filter(is_free, itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))))
 
     def _settle_staged(self, recorded: dict[str, Record]) -> None:

@@ -1,40 +1,37 @@
-"""Which pipeline to load, and how to call it. Each field is a flag of the commands. Needs no torch."""
+"""Which model to load and how, apart from what to make with it. Needs no torch."""
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 MAX_SEED = 2**63 - 1
 MAX_STEPS = MAX_FRAMES = 10_000
 MAX_SIDE = 16_384
 MAX_GUIDANCE = 1000
+MIN_FLOW_SHIFT, MAX_FLOW_SHIFT = 0.01, 1000
 
 
 @dataclass(frozen=True)
-class PipelineOptions:
+class ModelSpec:
+    """Each field is a flag of the commands, and a keyword of `Session`. Without a model, it means the demo model."""
+
     model: str | None = None
-    pipeline: str | None = None
-    transformer: list[str] | None = None
-    lora: list[str] | None = None
-    prompt: str | None = None
-    negative_prompt: str | None = None
-    image: Path | None = None
-    video: Path | None = None
-    seed: int = 0
-    steps: int | None = None
-    height: int | None = None
-    width: int | None = None
-    frames: int | None = None
-    guidance: float | None = None
+    pipeline: Any = None  # `module:function`, or in Python the pipeline itself
+    transformer: Sequence[str] | None = None
+    lora: Sequence[str] | None = None
+    scheduler: str | None = None
     flow_shift: float | None = None
-    fps: float | None = None
-    arg: list[str] | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
     offload: bool = False
     vae_tiling: bool | None = None
+
+    @property
+    def is_demo(self) -> bool:
+        return self.model is None and self.pipeline is None
 
 
 def flag_of(name: str) -> str:

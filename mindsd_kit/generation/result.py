@@ -1,0 +1,92 @@
+"""What one request made, and the record of its settings that goes into the file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mindsd_kit.config import Config
+from mindsd_kit.errors import ArgumentError, brief
+from mindsd_kit.generation.io import encoding, output_files
+from mindsd_kit.generation.request import INPUTS, Request
+from mindsd_kit.loading.load import LoadedModel
+from mindsd_kit.loading.resolve import ResolvedSpec
+from mindsd_kit.sparse.report import Report
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """An image or a video. `settings` has what it was made with, and `report` what the patch did."""
+
+    clip: encoding.Clip
+    seed: int
+    settings: dict[str, Any]
+    device: str
+    dtype: str
+    seconds: float
+    report: Report
+
+    @property
+    def frames(self) -> np.ndarray:
+        """uint8 `[frames, height, width, 3]`. An image is one frame."""
+        return (self.clip.frames.clip(0, 1) * 255).round().astype(np.uint8)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, quality: int | None = None) -> None:
+        """Writes the whole file or nothing. The name's ending picks the format, and `quality` is from 1 to 10."""
+        target = checked_output(path, overwrite, quality)
+        encoding.check_format(target.suffix, len(self.clip.frames) > 1, quality)
+        with output_files.staging(target, overwrite) as staged:
+            encoding.encode(self.clip, staged, target.suffix.lower(), quality)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mindsd generate --json` prints."""
+        size = dict(zip(("frames", "height", "width"), self.clip.frames.shape, strict=False))
+        facts = {name: getattr(self, name) for name in ("seed", "settings", "device", "dtype", "seconds")}
+        return {**size, **facts, "report": self.report.to_dict()}
+
+
+def checked_output(path: object, overwrite: bool, quality: int | None) -> Path:
+    target = output_files.as_path("output", path)
+    if target.suffix.lower() not in encoding.SUFFIXES:
+        raise ArgumentError(f"output {target}: end the name with {', '.join(encoding.SUFFIXES)}")
+    if quality is not None and (type(quality) is not int or not 1 <= quality <= 10):
+        raise ArgumentError(f"quality={brief(quality)} must be a whole number from 1 to 10")
+    output_files.check_writable(target, overwrite, "output")
+    return target
+
+
+def model_settings(resolved: ResolvedSpec) -> dict[str, Any]:
+    """The model's flags that are set and that change the result."""
+    spec = resolved.spec
+    files = [f"{file.component}={file.path.name}" for file in resolved.transformer_files]
+    settings = {
+        "scheduler": spec.scheduler and type(resolved.components["scheduler"]).__name__,
+        "flow_shift": spec.flow_shift,
+        "transformer": files or None,
+        "quantize": spec.quantize,
+        "vae_tiling": spec.vae_tiling,
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def metadata_of(
+    request: Request, settings: dict[str, Any], resolved: ResolvedSpec, loaded: LoadedModel, config: Config
+) -> dict[str, Any]:
+    """Files are named without their folders, since the result may be shared."""
+    inputs = {key: getattr(request, key) for key in INPUTS if getattr(request, key) is not None}
+    own_function = resolved.spec.pipeline
+    return {
+        "prompt": request.prompt,
+        "negative_prompt": request.negative_prompt,
+        "seed": request.seed,
+        **{key: value.name if isinstance(value, Path) else "(given in Python)" for key, value in inputs.items()},
+        "model": resolved.checkpoint.name or None,
+        **({"pipeline": os.path.basename(own_function)} if isinstance(own_function, str) else {}),
+        "lora": [str(lora._replace(path=Path(lora.path.name))) for lora in loaded.loras or ()],
+        "device": loaded.device.type,
+        "dtype": str(loaded.dtype).removeprefix("torch."),
+        "settings": settings,
+        "config": config.to_dict(),
+    }

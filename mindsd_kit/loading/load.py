@@ -1,0 +1,78 @@
+"""`load`: reads the weights of a resolved spec, and places them."""
+
+import logging
+from typing import Any, NamedTuple
+
+import torch
+
+from mindsd_kit.loading import loras, placing, weights
+from mindsd_kit.loading.lora_spec import Lora
+from mindsd_kit.loading.pipelines import sibling
+from mindsd_kit.loading.resolve import ResolvedSpec
+from mindsd_kit.patching.quantization import quantize
+
+logger = logging.getLogger("mindsd_kit.notes")
+
+
+class Variant(NamedTuple):
+    """What a request may change about the pipeline itself, without loading it again."""
+
+    pipeline_class: type
+    loras: tuple[Lora, ...]
+    guidance: float | None = None  # of a guider
+
+
+class LoadedModel:
+    """A pipeline with its weights, which can be switched from one variant to another."""
+
+    def __init__(self, resolved: ResolvedSpec, pipeline_class: type, pipeline: Any, dtype: torch.dtype) -> None:
+        self.pipeline, self.device, self.dtype = pipeline, resolved.device, dtype
+        self.loras: tuple[Lora, ...] | None = ()
+        self._spec = resolved.spec
+        self._pipelines = {pipeline_class: pipeline}
+        self._guiders = {name: part for name, part in pipeline.components.items() if name.startswith("guider") and part}
+
+    def switch_to(self, variant: Variant) -> Any:
+        """Returns the pipeline to call. All variants share their components."""
+        if variant.pipeline_class not in self._pipelines:
+            self._pipelines[variant.pipeline_class] = sibling(variant.pipeline_class, self.pipeline)
+        pipeline = self._pipelines[variant.pipeline_class]
+        if pipeline is not self.pipeline and self._spec.offload:  # The hooks follow one pipeline's order.
+            placing.place(pipeline, self.device, self._spec)
+        self.pipeline = pipeline
+        if variant.loras != self.loras:
+            self.loras = None  # until they have all loaded
+            loras.replace(pipeline, variant.loras)
+            self.loras = variant.loras
+        for name, guider in self._guiders.items():
+            setattr(pipeline, name, guider if variant.guidance is None else guider.new(guidance_scale=variant.guidance))
+        return pipeline
+
+
+def load(resolved: ResolvedSpec, variant: Variant | None = None) -> LoadedModel:
+    """The model on its device, ready to patch. The default variant is the checkpoint's class with the spec's LoRAs."""
+    spec, checkpoint, dtypes = resolved.spec, resolved.checkpoint, resolved.dtypes
+    variant = variant or Variant(checkpoint.pipeline_class, resolved.loras)
+    dtype = dtypes["default"]
+    if spec.pipeline is None:
+        logger.info(f"Loading {spec.model or checkpoint.label} on {resolved.device} in {dtype}")
+    if spec.model is not None:
+        pipeline = weights.load_pipeline(
+            checkpoint, variant.pipeline_class, resolved.recipe, dtypes, resolved.components, resolved.transformer_files
+        )
+    else:
+        pipeline = checkpoint.pipeline
+        dtype = placing.cast(pipeline, dtypes, spec)
+        for name, component in resolved.components.items():
+            setattr(pipeline, name, component)
+
+    loaded = LoadedModel(resolved, variant.pipeline_class, pipeline, dtype)
+    loaded.switch_to(variant)
+    if spec.quantize is not None:  # before the move, since the whole model may not fit on the device
+        quantize(pipeline, spec.quantize)
+    if spec.vae_tiling or (spec.vae_tiling is None and spec.model is not None and resolved.recipe.tiling):
+        pipeline.vae.enable_tiling()
+    elif spec.vae_tiling is False and hasattr(getattr(pipeline, "vae", None), "disable_tiling"):
+        pipeline.vae.disable_tiling()  # The user's function may have enabled it.
+    loaded.device = placing.place(pipeline, resolved.device, spec)
+    return loaded
