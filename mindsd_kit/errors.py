@@ -43,10 +43,6 @@ class OutOfMemoryError(MindsdError, RuntimeError):
 
 
 class BusyError(MindsdError, RuntimeError):
-    """A second call came while a session was still working on the first."""
-
-
-class BusyError(MindsdError, RuntimeError):
     """A pipeline or session was called while an earlier call was still running."""
 
 
