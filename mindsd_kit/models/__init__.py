@@ -2,6 +2,6 @@
 
 from mindsd_kit.models.family import Family, find_modules
 from mindsd_kit.models.table import FAMILIES, family_of, register_family
-from mindsd_kit.models.unknown import unsupported
+from mindsd_kit.models.unknown import is_denoiser, unsupported
 
-__all__ = ["FAMILIES", "Family", "family_of", "find_modules", "register_family", "unsupported"]
+__all__ = ["FAMILIES", "Family", "family_of", "find_modules", "is_denoiser", "register_family", "unsupported"]

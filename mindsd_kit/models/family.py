@@ -120,10 +120,12 @@ class Family:
 
 
 def find_modules(model: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn.Module]:
-    named = list(model.named_modules())
-    return [
-        module
-        for pattern in patterns
-        for name, module in named
-        if any(fnmatchcase(name, alternative) for alternative in pattern.split("|"))
-    ]
+    """A `*` matches dots too, so the parts of a module that matched are left out."""
+    named, found = list(model.named_modules()), []
+    for pattern in patterns:
+        inside: tuple[str, ...] = ()
+        for name, module in named:
+            if not name.startswith(inside) and any(fnmatchcase(name, each) for each in pattern.split("|")):
+                found.append(module)
+                inside = (f"{name}.",)
+    return found

@@ -1,4 +1,4 @@
-"""The error for a model without a family, with a registration that is drafted from the model itself."""
+"""Models without a family: which of them are denoisers, and a registration that is drafted from the model itself."""
 
 import contextlib
 import inspect
@@ -10,11 +10,40 @@ import diffusers
 import torch
 
 from mindsd_kit.errors import UnsupportedModelError
-from mindsd_kit.models.table import FAMILIES
+from mindsd_kit.models.family import Family
+from mindsd_kit.models.table import FAMILIES, family_of
 
-_NOT_THE_PICTURE = re.compile(r"attn2|cross|text|txt|context|token_refiner|audio|embed|caption|_to_")
-_PICTURE, _TEXT = r"(?:img_|image_|hidden|query|value)\w*(?:\[.*?\])?", r"(?:valid_)?(?:encoder|txt|text)_\w+"
-_JOINED = re.compile(rf"cat\(\s*[\[(](?:(?P<text_first>{_TEXT}), {_PICTURE}|{_PICTURE}, {_TEXT})")
+_TIMESTEPS = ("timestep", "timesteps", "t", "timestep_ratio", "time", "sigma")
+_NOT_DENOISERS = re.compile(r"control|adapter|vae|autoencoder|text_?encoder|upsampler", re.IGNORECASE)
+_NOT_SELF = re.compile(r"attn2|cross|text|txt|context|token_refiner|audio|embed|caption|_to_")
+_IMAGE, _TEXT = r"(?:img_|image_|hidden|query|value)\w*(?:\[.*?\])?", r"(?:valid_)?(?:encoder|txt|text)_\w+"
+_JOINED = re.compile(rf"cat\(\s*[\[(](?:(?P<text_first>{_TEXT}), {_IMAGE}|{_IMAGE}, {_TEXT})")
+
+
+def is_denoiser(name: str, part: object) -> bool:
+    """Whether a pipeline's component is one: it has a family, or takes a timestep and is no ControlNet or VAE."""
+    if family_of(part):
+        return True
+    if not isinstance(part, torch.nn.Module) or _NOT_DENOISERS.search(f"{name} {type(part).__name__}"):
+        return False
+    return _timestep_name(_arguments(part)) is not None
+
+
+def without_attention(model: torch.nn.Module) -> Family:
+    """What stands in for a denoiser's missing family. It is enough for the `replay` cache."""
+    return Family([], _no_grids, timestep=_timestep_name(_arguments(model)) or "timestep", to_scheduler_time=None)
+
+
+def _no_grids(config: object, inputs: object) -> None:
+    return None
+
+
+def _arguments(model: object) -> list[str]:
+    return list(inspect.signature(type(model).forward).parameters) if isinstance(model, torch.nn.Module) else []
+
+
+def _timestep_name(arguments: list[str]) -> str | None:
+    return next((name for name in _TIMESTEPS if name in arguments), None)
 
 
 def unsupported(model: object) -> UnsupportedModelError:
@@ -22,22 +51,24 @@ def unsupported(model: object) -> UnsupportedModelError:
     name = model if isinstance(model, str) else type(model).__name__
     if isinstance(model, str):
         model = _without_weights(model)
-    arguments = list(inspect.signature(type(model).forward).parameters) if isinstance(model, torch.nn.Module) else []
-    attention = _self_attention(model)
+    arguments, attention = _arguments(model), _self_attention(model)
     patterns, text = list(attention) or ["*.attn1|*.attn"], _text_position(model, attention.values())
+    options = f"text={text!r}, timestep={_timestep_name(arguments) or 'timestep'!r}, to_scheduler_time=None"
+    if hasattr(model, "down_blocks"):
+        options += ", pyramid=True"
     lines = [
         "from mindsd_kit.experimental import Family, register_family",
         "",
         "def grids(config, inputs):  # the tokens' (frames, height, width)",
         *(f"    {line}" for line in _grid_lines(arguments, getattr(model, "config", None))),
         "",
-        f"register_family({name!r}, Family({patterns!r}, grids, text={text!r}, to_scheduler_time=None))",
+        f"register_family({name!r}, Family({patterns!r}, grids, {options}))",
     ]
     return UnsupportedModelError(
         f"cannot patch {name}. The known models are {', '.join(FAMILIES)}, and transformers' Swin and SAM-style vision "
-        "encoders. To add a family, run this draft first. Check that `text` says where the tokens outside the picture "
-        "are, and that the report then counts sparse calls:\n\n" + "\n".join(lines)
-        # Not indented, so that it can be pasted.
+        'encoders. The step cache needs no family, so patch(pipe, "turbo") takes any denoiser. For sparse attention, '
+        "run this draft first. Check that `text` says where the text tokens are, and that the report then counts "
+        "sparse calls:\n\n" + "\n".join(lines)  # not indented, so that it can be pasted
     )
 
 
@@ -50,14 +81,17 @@ def _without_weights(class_name: str) -> object:
 
 
 def _self_attention(model: object) -> dict[str, Any]:
-    """A module for each pattern of names."""
+    """A module for each pattern of names, in execution order."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     return {
         re.sub(r"\.\d+(?=\.|$)", ".*", name): module
-        for name, module in modules
-        if (hasattr(module, "processor") or type(module).__name__.endswith("Attention"))
-        and not _NOT_THE_PICTURE.search(name)
+        for name, module in sorted(modules, key=lambda named: named[0].startswith("up_blocks"))
+        if _is_attention(module) and not any(map(_is_attention, module.children())) and not _NOT_SELF.search(name)
     }
+
+
+def _is_attention(module: torch.nn.Module) -> bool:
+    return hasattr(module, "processor") or type(module).__name__.endswith("Attention")
 
 
 def _text_position(model: object, attention: Iterable[Any]) -> str:

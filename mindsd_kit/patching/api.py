@@ -10,9 +10,10 @@ import torch
 
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, suggest
-from mindsd_kit.models import family_of, unsupported
+from mindsd_kit.models import unsupported
 from mindsd_kit.patching import installing, upstream, watching
 from mindsd_kit.patching.features import PIPELINE_FEATURES, vision
+from mindsd_kit.patching.features.sparse_attention import why_dense
 from mindsd_kit.patching.patch_state import Patch, patch_of
 from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
 from mindsd_kit.patching.shapes import attention_shapes
@@ -39,9 +40,7 @@ class Handle:
 
     def set_step(self, i: int, total: int) -> None:
         """For a bare model in a loop of your own: call once before each denoising step."""
-        if not self._patch.is_bare or any(
-            patched.has(vision.VisionSwaps) for patched in self._patch.patched_models.values()
-        ):
+        if not self._patch.is_bare or any(patched.is_vision for patched in self._patch.patched_models.values()):
             raise ArgumentError(
                 "set_step is for a bare diffusion model; a pipeline's steps come from its scheduler. "
                 "For a loop of your own, use patch(pipe.transformer)"
@@ -54,7 +53,7 @@ class Handle:
         Call it once the model has its dtype and its device or offload. The model does not run, and the report,
         the step and torch's generator stay as they are. With `strict: true`, a kernel that cannot run raises here.
         """
-        patched_models = {model: patched for model, patched in _own_models(self._patch).items() if patched.layer_count}
+        patched_models = {model: each for model, each in _own_models(self._patch).items() if not each.is_vision}
         if not patched_models:
             raise ArgumentError(
                 "warmup needs a patch that is in place on a diffusion model; "
@@ -83,6 +82,8 @@ class Handle:
 def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Handle:
     """Make the self-attention of a diffusers pipeline, or of a bare model, sparse. Patching again replaces.
 
+    A denoiser of no known family gets the config's `replay` cache, and its attention stays dense.
+
     On transformers' Swin and SAM-style vision encoders, it swaps in `layers.roll` and the relative-position
     attention instead. Those are exact, and take no config.
 
@@ -97,7 +98,7 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
     patched_models = {
         part: installing.patched_model_for(name, part, family, made)
         for name, part in parts.items()
-        if (family := family_of(part))
+        if (family := installing.family_for(name, part, resolved))
     }
     if not patched_models and is_bare and vision.swappable(parts["transformer"]):
         if config is not None or overrides:
@@ -108,13 +109,16 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
         patched_models = {parts["transformer"]: vision.patched_model_for(parts["transformer"], made)}
     if not patched_models:
         raise unsupported(parts.get("transformer", parts.get("unet", target)))
-    check_rules(made.config, [name for name, part in parts.items() if part is None or family_of(part)])
+    check_rules(made.config, [name for name, part in parts.items() if part is None or part in patched_models])
 
     made.features = [kind(made.config) for kind in PIPELINE_FEATURES if not is_bare and kind.wanted(made.config)]
     for feature in made.features:
         feature.check(target)
     with installing.applied(target, made, patched_models):
         watching.start(target, made)
+    for model, patched in patched_models.items():
+        if problem := why_dense(model, patched):
+            logger.warning("%s", problem)
     made.left_alone.update(
         part for part in parts.values() if isinstance(part, torch.nn.Module) and part not in patched_models
     )

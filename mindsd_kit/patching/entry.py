@@ -16,7 +16,7 @@ _begin = torch.compiler.disable(PatchedModel.begin_pass)  # After a graph break,
 
 def install(model: Any, patched: PatchedModel) -> None:
     vars(model)["_mindsd_patched"] = patched
-    if patched.layer_count:
+    if not patched.is_vision:
         subclass.apply(model, _methods)
         # torch.compile's wrapper keeps the `__call__` that the model had then, but sees later hooks.
         vars(model)["_mindsd_hook"] = model.register_forward_pre_hook(_hook, with_kwargs=True)

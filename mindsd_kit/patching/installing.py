@@ -2,16 +2,27 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
-from mindsd_kit.models import Family
+from mindsd_kit.config import Config
+from mindsd_kit.models import Family, family_of, is_denoiser, unknown
 from mindsd_kit.patching import entry
 from mindsd_kit.patching.features import FEATURES
+from mindsd_kit.patching.features.sparse_attention import asks_for_sparse_attention
 from mindsd_kit.patching.patch_state import Patch
 from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
 
 PatchedModels = Mapping[torch.nn.Module, PatchedModel]
+
+
+def family_for(name: str, part: Any, config: Config) -> Family | None:
+    """None for a component that is not patched. A denoiser needs no family, unless sparse attention is all it gets."""
+    if family := family_of(part):
+        return family
+    has_a_use = config.cache is not None or not asks_for_sparse_attention(config)
+    return unknown.without_attention(part) if has_a_use and is_denoiser(name, part) else None
 
 
 def patched_model_for(name: str, model: torch.nn.Module, family: Family, patch: Patch) -> PatchedModel:

@@ -46,6 +46,7 @@ class PatchedModel:
         self.forward_parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
         self.model_config = getattr(model, "config", None)
         self.layer_count = len(find_modules(model, family.self_attention))
+        self.is_vision = False  # A vision encoder gets other operators, and has no passes to follow.
         self._awaiting_backward: Pass | None = None
         self._take_number()
 

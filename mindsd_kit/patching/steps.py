@@ -46,7 +46,10 @@ class Clock:
         schedule = getattr(scheduler, "timesteps", None)
         is_same = schedule is not None and schedule is self._schedule
         timesteps = self._timesteps if is_same else _timesteps_in_use(scheduler)
-        position = _find(scheduler, timesteps, timestep.value if timestep.is_comparable else None, timestep.per_token)
+        is_comparable = timestep.is_comparable or not hasattr(
+            scheduler, "step_index"
+        )  # DDIM has nothing else to go by.
+        position = _find(scheduler, timesteps, timestep.value if is_comparable else None, timestep.per_token)
         turned = self._turns_round(timestep.value)
         if position is None:
             self.step = self.index = None

@@ -10,7 +10,7 @@ import torch
 
 from mindsd_kit import subclass
 from mindsd_kit.errors import BusyError, MindsdError, UnsupportedModelError
-from mindsd_kit.models import conditioning, family_of
+from mindsd_kit.models import conditioning
 from mindsd_kit.patching import context, entry, installing, upstream
 from mindsd_kit.patching.context import Generation
 from mindsd_kit.patching.patch_state import Patch, patch_of
@@ -134,7 +134,7 @@ def _adopt(pipeline: Any, patch: Patch, name: str, part: object) -> None:
         return
     # A model that the patch has been on before was unpatched by choice.
     if patched_model_of(model) is None and model not in patch.models:
-        if family := family_of(model):
+        if family := installing.family_for(name, model, patch.config):
             with installing.applied(pipeline, patch, {model: installing.patched_model_for(name, model, family, patch)}):
                 logger.info("patched %s (%s), which was set after patch()", name, type(model).__name__)
         elif name.startswith(("transformer", "unet")) and model not in patch.left_alone:

@@ -51,6 +51,7 @@ class Report:
     cached_steps: tuple[int, ...] = ()
     precision: str = "full"  # what self-attention ran in: "full", "8bit" or "full+8bit"
     worst_head: HeadError | None = None
+    cache_psnr: float | None = None  # the estimated PSNR of the final latents against uncached ones, in dB
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with the resolved config and the versions in use."""

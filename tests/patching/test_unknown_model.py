@@ -9,7 +9,7 @@ import torch
 from mindsd_kit import MindsdError, patch
 from mindsd_kit.experimental import Family, register_family
 from mindsd_kit.models import FAMILIES, grids, unsupported
-from tests.support import families
+from tests.support import families, pipelines
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +63,24 @@ def test_an_unknown_model_is_told_how_to_register():
 def test_a_class_that_diffusers_lacks_gets_a_snippet_too():
     paste(unsupported("Tomorrow's model"))
     assert FAMILIES["Tomorrow's model"].grids(None, {"hidden_states": torch.zeros(1, 4, 3, 5, 7)}) == [(3, 5, 7)]
+
+
+def test_the_draft_for_a_unet_counts_each_attention_call_once():
+    job = pipelines.ddpm()
+    with pytest.raises(MindsdError, match='patch\\(pipe, "turbo"\\) takes any denoiser') as raised:
+        patch(job.pipe)
+    paste(raised.value)
+    handle = patch(job.pipe, {"min_tokens": 0, "dense_first_steps": 1, "strict": True})
+    job(num_inference_steps=3)
+    assert (handle.report().sparse_calls, handle.report().dense_calls) == (2 * 4, {"dense_first_steps": 4})
+
+
+def test_a_denoiser_without_a_family_takes_turbo_and_dense():
+    job = pipelines.ddpm()
+    handle = patch(job.pipe, "turbo")
+    job()
+    assert handle.report().computed_steps == (0, 1, 2, 3)
+    assert any("attention stays dense" in note and "register_family" in note for note in handle.report().notes)
+    handle = patch(job.pipe, "dense", strict=True)
+    job()
+    assert handle.report().notes == ()

@@ -88,6 +88,16 @@ def flux():
     return Job(pipe, height=16 * FLUX_GRID[1], width=16 * FLUX_GRID[2], **text)
 
 
+def ddpm(out_channels=3):
+    """A UNet of no known family, in a pipeline without a prompt. It has four attention layers."""
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
+    unet = diffusers.UNet2DModel(8, 3, out_channels, **blocks, block_out_channels=(8, 16), layers_per_block=1,
+                                 norm_num_groups=2)  # fmt: skip
+    pipe = diffusers.DDPMPipeline(unet.eval(), diffusers.DDIMScheduler())
+    return Job(pipe, output_type="np")
+
+
 def _tokenizer():
     words = ["<pad>", "</s>", "<unk>", "a", "cat", "dog"]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))

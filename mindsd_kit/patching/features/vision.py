@@ -34,7 +34,7 @@ def swappable(model: torch.nn.Module) -> dict[torch.nn.Module, subclass.Methods]
 def patched_model_for(encoder: torch.nn.Module, patch: Patch) -> PatchedModel:
     """An encoder has no layers to make sparse and no steps, so this is its only feature."""
     patched = PatchedModel("encoder", encoder, Family([], lambda config, inputs: None), patch)
-    patched.features = [VisionSwaps(patched)]
+    patched.features, patched.is_vision = [VisionSwaps(patched)], True
     return patched
 
 
