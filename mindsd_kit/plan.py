@@ -1,4 +1,4 @@
-"""The block plan: what a sparse method hands to a back end."""
+"""The block plan: what a sparse method makes, and a back end executes."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

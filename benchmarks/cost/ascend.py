@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -77,7 +78,9 @@ class _Library:
 
 def count(run: Callable[[], object], kept_share: float = 1) -> Counting:
     counting = Counting()
-    with torch.no_grad(), vendor.standing_in(_Library(counting, kept_share)), counting:
+    library = _Library(counting, kept_share)
+    as_an_a2 = mock.patch.multiple(vendor, _library=lambda: library, why_elsewhere=lambda x: None)
+    with torch.no_grad(), as_an_a2, counting:
         run()
     return counting
 

@@ -1,4 +1,4 @@
-"""Turns launches into a time. docs/ascend.md says where each rate comes from."""
+"""Turns launches into a time. The rates are assumptions; benchmarks/ascend_cost.md lists them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

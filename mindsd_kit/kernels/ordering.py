@@ -126,6 +126,11 @@ def peak_at_zero(bias: torch.Tensor) -> torch.Tensor:
     return bias - bias.detach().amax(dim=-1, keepdim=True).nan_to_num(neginf=0)
 
 
+def with_causal(allowed: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    lower = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
+    return lower if allowed is None else allowed & lower
+
+
 def softmax_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:

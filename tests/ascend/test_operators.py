@@ -119,7 +119,7 @@ def test_a_misread_contract_is_caught(operator, mistake, caught_by, monkeypatch,
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("largest_padding_mask", [0, 2**26])
 def test_every_broadcast_of_a_mask(shape, kind, causal, largest_padding_mask, monkeypatch):
-    monkeypatch.setattr("mindsd_kit.kernels.dense.npu._LARGEST_PADDING_MASK", largest_padding_mask)
+    monkeypatch.setattr("mindsd_kit.kernels.ascend.dense._LARGEST_PADDING_MASK", largest_padding_mask)
     q, k, v = oracle.random_qkv(2, 3, 30, 40, dtype=torch.float16)
     allowed = torch.rand(shape) < 0.6
     bias = {"bool": None, "additive": torch.randn(shape), "huge": 20000.0 * torch.randn(shape).sign()}[kind]

@@ -5,7 +5,7 @@ import math
 import torch
 
 from mindsd_kit.kernels.ascend import vendor
-from mindsd_kit.kernels.dense.npu import KERNEL, MAX_HEADS
+from mindsd_kit.kernels.ascend.dense import KERNEL, MAX_HEADS
 from mindsd_kit.plan import block_count
 
 _LOWEST_SCALE = 2**-5  # The bias comes before the scale. Below this one, float16 could not hide a key.

@@ -1,8 +1,5 @@
 """Access to torch_npu, which is imported on first use."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -10,21 +7,10 @@ import torch
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 UNLIMITED = 2**31 - 1  # a token window that hides nothing
-_stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
-
-
-@contextlib.contextmanager
-def standing_in(library: Any) -> Iterator[None]:
-    """In this thread, meta tensors pass for those of an A2, and `library` for torch_npu."""
-    token = _stand_in.set(library)
-    try:
-        yield
-    finally:
-        _stand_in.reset(token)
 
 
 def _library() -> Any:
-    return _stand_in.get() or import_module("torch_npu")
+    return import_module("torch_npu")
 
 
 def operator(name: str) -> Any:
@@ -44,8 +30,7 @@ def why_missing() -> str | None:
 
 
 def why_elsewhere(x: torch.Tensor) -> str | None:
-    is_here = x.device.type == "npu" or (x.is_meta and _stand_in.get())
-    return None if is_here else f"it needs npu tensors, not {x.device.type}"
+    return None if x.device.type == "npu" else f"it needs npu tensors, not {x.device.type}"
 
 
 def why_unusable(

@@ -23,15 +23,6 @@ def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan,
     return native.refusal(q, v) or (None if plan.precision == "full" else "it has no 8-bit kernel")
 
 
-def takes(x: torch.Tensor) -> bool:
-    """Whether native code can read these tokens."""
-    return native.refusal(x) is None
-
-
-def refusal(q: torch.Tensor, v: torch.Tensor, plan: BlockPlan | None = None) -> str | None:
-    return native.refusal(q, v)
-
-
 def beats_sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     """Whether to run dense attention here, if it has at most a padding mask.
 

@@ -17,7 +17,7 @@ from mindsd_kit.plan import BlockPlan, block_count
 
 KERNEL = "npu_block_sparse_attention"
 _FLOAT32_SOFTMAX, _MIXED_SOFTMAX = 0, 4  # values of `inner_precise`; an Ascend 950 takes only the second
-# From the cost model; see docs/ascend.md.
+# From the cost model; see benchmarks/ascend_cost.md.
 TRAITS = Traits(
     min_tokens=10_240,
     min_ranked_tokens=12_288,

@@ -8,27 +8,19 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.kernels.ascend import dense as ascend
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import choose_attention, settled_precision
-from mindsd_kit.kernels.dense import npu, reference
+from mindsd_kit.kernels.dense import reference
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, KernelFault, Operator, announce_fallback, preferred_backend
 from mindsd_kit.plan import BlockPlan
 
 # Query-key pairs of all heads. Below this, SDPA's masked kernel ends sooner than the host makes our launches.
 MIN_PADDED_PAIRS = 2**27
 
-_ON_NPU = Kernel(
-    npu.KERNEL,
-    "npu",
-    lambda q, k, v, scale, allowed, bias, causal: npu.attend(
-        q, k, v, scale, reference.with_causal(allowed, q, k) if causal else allowed, bias
-    ),
-    lambda q, k, v, scale, allowed, bias, causal: npu.refusal(q, k, v, bias, scale),
-    lambda run, draw, head_size: npu._probe(head_size, draw),
-)
 # `DENSE(q, k, v, scale, allowed, bias, causal)`
-DENSE = Operator(Kernel("SDPA", REFERENCE, reference.attend), [_ON_NPU])
+DENSE = Operator(Kernel("SDPA", REFERENCE, reference.attend), [ascend.DENSE_KERNEL])
 
 
 def takes_over(

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from mindsd_kit.kernels.ordering import peak_at_zero
+from mindsd_kit.kernels.ordering import peak_at_zero, with_causal
 
 
 def attend(
@@ -33,8 +33,3 @@ def attend(
         return out
     attends = mask if mask.dtype == torch.bool else mask != -math.inf
     return torch.where(attends.any(dim=3, keepdim=True), out, 0)  # Not every kernel gives zeros for an empty row.
-
-
-def with_causal(allowed: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    lower = torch.ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    return lower if allowed is None else allowed & lower

@@ -17,7 +17,7 @@ GLUON_VARIABLE = "MINDSD_GLUON"  # The Gluon kernel runs only if this is 1: a fo
 _MAX_HEAD_SIZE = 256
 _PORTABLE_BLOCKS, _HOPPER_BLOCKS = (128, 64), (128, 32)
 
-# From an H200, in bfloat16 with heads of 128; docs/backends.md has the arithmetic.
+# Estimated on an H200, in bfloat16 with heads of 128.
 _MIN_TOKENS = 16_384
 _MIN_CONTENT_TOKENS = 24_576  # A short schedule orders on every call, and that must not lose either.
 _PLANNING_TOKENS = 4000  # Planning costs about this many tokens' share of a dense call.

@@ -3,9 +3,9 @@
 import torch
 
 from mindsd_kit.derived import derived
+from mindsd_kit.kernels.ascend import dense
 from mindsd_kit.kernels.ascend.biases import hiding_bias, split_scale
 from mindsd_kit.kernels.ascend.packing import clear_padding, packed, padding_flags
-from mindsd_kit.kernels.dense import npu as dense
 from mindsd_kit.kernels.ordering import as_rows, is_token_major, reorder, row_numbers
 from mindsd_kit.plan import BlockPlan
 

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
+from mindsd_kit.kernels.ascend import dense
 from mindsd_kit.kernels.ascend.biases import attend_by_block, hiding_bias, padded_query_blocks, split_scale
 from mindsd_kit.kernels.ascend.packing import packed
-from mindsd_kit.kernels.dense import npu as dense
 from mindsd_kit.kernels.ordering import reorder
 from mindsd_kit.kernels.planning.risk.reference import Exposure
 

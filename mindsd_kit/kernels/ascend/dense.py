@@ -1,13 +1,14 @@
 """Dense attention on `npu_fusion_attention`, whose masks mean "drop" and whose bias comes before the scale."""
 
-import functools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
 from mindsd_kit.kernels import first_use
 from mindsd_kit.kernels.ascend import vendor
-from mindsd_kit.kernels.ordering import is_token_major, peak_at_zero
+from mindsd_kit.kernels.dispatch import Kernel
+from mindsd_kit.kernels.ordering import is_token_major, peak_at_zero, with_causal
 
 KERNEL = "npu_fusion_attention"
 MAX_HEADS = 256
@@ -22,23 +23,33 @@ def limit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> str 
     return None
 
 
-def refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, scale: float) -> str | None:
+def _refusal(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    scale: float,
+    allowed: object,
+    bias: torch.Tensor | None,
+    causal: bool,
+) -> str | None:
     if reason := limit(q, k, v):
         return reason
     if bias is not None and (scale <= 0 or vendor.needs_gradient(bias)):
         return f"{KERNEL} takes a bias only with a positive scale, and gives it no gradient"
-    return None if q.is_meta else first_use.fault(KERNEL, q, (q.shape[3],), functools.partial(_probe, q.shape[3]))
+    return None
 
 
-def attend(
+def _attend(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     scale: float,
     allowed: torch.Tensor | None,
     bias: torch.Tensor | None,
+    causal: bool,
 ) -> torch.Tensor:
     batch, heads, q_len, _ = q.shape
+    allowed = with_causal(allowed, q, k) if causal else allowed
     pse = None
     if bias is not None:
         bias = bias.float() if allowed is None else torch.where(allowed, bias.float(), -torch.inf)
@@ -82,7 +93,9 @@ def call(
     return out.transpose(1, axis)
 
 
-def _probe(head_size: int, draw: first_use.Sampler) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _case(
+    run: Callable[..., torch.Tensor], draw: first_use.Sampler, head_size: int
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     q, k, v = draw.normal(2, 4, 50, head_size), draw.normal(2, 2, 75, head_size), draw.normal(2, 2, 75, head_size)
     allowed, bias, scale = draw.flags(2, 1, 50, 75), draw.normal(2, 4, 50, 75), 1.5 * head_size**-0.5
     pairs = []
@@ -92,5 +105,8 @@ def _probe(head_size: int, draw: first_use.Sampler) -> list[tuple[torch.Tensor, 
             q.float(), k.float(), v.float(), additive, scale=scale, enable_gqa=True
         )
         for keys in (sent_k, sent_k.transpose(1, 2).contiguous().transpose(1, 2)):  # both layouts
-            pairs.append((attend(sent_q, keys, sent_v, scale, *sent_masks), expected))
+            pairs.append((run(sent_q, keys, sent_v, scale, *sent_masks, False), expected))
     return pairs
+
+
+DENSE_KERNEL = Kernel(KERNEL, "npu", _attend, _refusal, _case)
