@@ -10,21 +10,21 @@ Grid = tuple[int, int, int]  # frames, height, width; the last varies fastest
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens: a grid of picture tokens, or text when there is no grid."""
+    """Consecutive tokens: a grid of image or video tokens, or text when there is no grid."""
 
     length: int
     grid: Grid | None = None
-    given: tuple[int, ...] = ()  # the frames that the user supplied, as in image-to-video
+    conditioning: tuple[int, ...] = ()  # the frames that the user supplied, as in image-to-video
 
     @classmethod
-    def of_grid(cls, grid: Grid, given: tuple[int, ...] = ()) -> "Span":
-        return cls(math.prod(grid), grid, given)
+    def of_grid(cls, grid: Grid, conditioning: tuple[int, ...] = ()) -> "Span":
+        return cls(math.prod(grid), grid, conditioning)
 
     def exact_frames(self, protect_first_frame: bool | None) -> tuple[int, ...]:
-        """With None the given frames, with True the first as well, and with False none. A still picture has none."""
+        """With None the conditioning frames, with True the first too, and with False none. An image has none."""
         if self.grid is None or self.grid[0] == 1 or protect_first_frame is False:
             return ()
-        return (0, *self.given) if protect_first_frame and 0 not in self.given else self.given
+        return (0, *self.conditioning) if protect_first_frame and 0 not in self.conditioning else self.conditioning
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class TokenLayout:
         )
 
     def first_grid(self) -> tuple[int, Grid]:
-        """Where the picture being generated starts, and its grid. Later grids are reference images."""
+        """Where the image or video being generated starts, and its grid. Later grids are reference images."""
         start = 0
         for span in self.spans:
             if span.grid is not None:

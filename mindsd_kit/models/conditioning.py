@@ -12,16 +12,16 @@ from mindsd_kit.models.grids import Inputs
 _WAN_MASK_CHANNELS = 4  # one for each frame that a latent frame holds
 _VACE_MASK_CHANNELS = 64  # one for each pixel of a latent cell
 _KEPT_FRAMES = "kept_frames"
-_SKYREELS_MOST_NOISE = 100  # Its makers advise at most 60 for given frames.
+_SKYREELS_MOST_NOISE = 100  # Its makers advise at most 60 for conditioning frames.
 
 
 def none(config: Any, inputs: Inputs) -> torch.Tensor:
-    """For a model whose given frames lie outside the grid, where they stay exact as text does."""
+    """For a model whose conditioning frames lie outside the grid, where they stay exact as text does."""
     return torch.zeros(0, dtype=torch.bool, device="cpu")
 
 
 def wan(config: Any, inputs: Inputs) -> torch.Tensor | None:
-    """Image-to-video appends a mask and the encoded pictures to the channels."""
+    """Image-to-video appends a mask and the encoded images to the channels."""
     x, channels = inputs["hidden_states"], config.out_channels
     if not channels or x.shape[1] != 2 * channels + _WAN_MASK_CHANNELS:
         return None
@@ -29,7 +29,7 @@ def wan(config: Any, inputs: Inputs) -> torch.Tensor | None:
 
 
 def vace(config: Any, inputs: Inputs) -> torch.Tensor:
-    """Reference pictures and kept frames. The model's mask is resampled in time, and misses a lone one at an end."""
+    """Reference images and kept frames. The model's mask is resampled in time, and misses a lone one at an end."""
     kept = _whole_frames((inputs["control_hidden_states"][:, -_VACE_MASK_CHANNELS:] <= 0.5).all(dim=1, keepdim=True))
     from_pipeline = inputs.get(_KEPT_FRAMES)
     return kept if from_pipeline is None or len(from_pipeline) != len(kept) else kept.cpu() | from_pipeline

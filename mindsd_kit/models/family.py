@@ -20,8 +20,8 @@ class Family:
     Attributes:
         self_attention: patterns for the names of the self-attention modules, in execution order. Within one
             pattern, `|` separates alternatives.
-        grids: `(model.config, arguments of forward by name)` → the (frames, height, width) of the picture, then of
-            any reference images; or None to stay dense. It should read only shapes, so that it compiles.
+        grids: `(model.config, arguments of forward by name)` → the (frames, height, width) of the image or video,
+            then of any reference images; or None to stay dense. It should read only shapes, so that it compiles.
         text: where the other tokens of a call are, which stay exact: "first", "last", or None if there are none.
         cross_attention: patterns for the modules that are always dense.
         timestep: the name of the timestep argument.
@@ -30,12 +30,12 @@ class Family:
         pyramid: layers work on the grid halved any number of times, as in a UNet.
         square_mask: the model spells key padding out as an S×S mask, the product of a row and a column.
         cacheable: the step caches may skip its blocks.
-        parallel: diffusers' own plan for Ulysses works, splitting text and picture tokens separately.
+        parallel: diffusers' own plan for Ulysses works, splitting text and image tokens separately.
         prompt: the name of the text argument, which tells guidance branches apart.
-        given: `(model.config, tensor arguments of forward)` → a flag for each frame that the user supplied, which
-            stays exact. Without flags, those are the frames with a lower timestep, or else the first frame if the
+        given: `(model.config, tensor arguments of forward)` → a flag for each conditioning frame, which stays
+            exact. Without flags, those are the frames with a lower timestep, or else the first frame if the
             pipeline takes an image.
-        history: `(model.config, tensor arguments of forward)` → the number of exact tokens right before the picture.
+        history: `(model.config, tensor arguments of forward)` → the number of exact tokens right before the video.
         stands_aside: from an attention module's keyword arguments, whether to leave that call to the model.
         feeders: the names of lists of blocks that only prepare text or references, which a cached step skips too.
     """
@@ -71,24 +71,24 @@ class Family:
     def visual_spans(
         self, found: Sequence[Grid], config: Any, inputs: Mapping[str, Any], pipeline: object | None
     ) -> tuple[Span, ...]:
-        """A pass's grids as spans, with their given frames. This may read the device, so call it once a pass."""
+        """A pass's grids as spans, with their conditioning frames. This may read the device, so call it once a pass."""
         first, *references = found
-        frames = self._given_frames(first, config, inputs, pipeline) if first[0] > 1 else ()
+        frames = self._conditioning_frames(first, config, inputs, pipeline) if first[0] > 1 else ()
         history = [Span(length)] if (length := self.history(config, inputs)) else []
         return (*history, Span.of_grid(first, frames), *map(Span.of_grid, references))
 
-    def fit(self, pictures: Sequence[Span], tokens: int) -> tuple[Span, ...] | None:
-        """The layout of a call with this many tokens, if it fits the pass's pictures."""
-        while self.pyramid and (grid := pictures[0].grid) and max(grid) > 1 and pictures[0].length > tokens:
-            pictures = [Span.of_grid((1, (grid[1] + 1) // 2, (grid[2] + 1) // 2))]
-        others = tokens - sum(span.length for span in pictures)
+    def fit(self, visual: Sequence[Span], tokens: int) -> tuple[Span, ...] | None:
+        """The layout of a call with this many tokens, if it fits the pass's `visual_spans`."""
+        while self.pyramid and (grid := visual[0].grid) and max(grid) > 1 and visual[0].length > tokens:
+            visual = [Span.of_grid((1, (grid[1] + 1) // 2, (grid[2] + 1) // 2))]
+        others = tokens - sum(span.length for span in visual)
         if others == 0:
-            return tuple(pictures)
-        if others < 0:  # FLUX 3's first blocks see the picture without its references.
-            return (pictures[0],) if pictures[0].grid and pictures[0].length == tokens else None
+            return tuple(visual)
+        if others < 0:  # FLUX 3's first blocks see the image without its references.
+            return (visual[0],) if visual[0].grid and visual[0].length == tokens else None
         if self.text is None:
             return None
-        return (Span(others), *pictures) if self.text == "first" else (*pictures, Span(others))
+        return (Span(others), *visual) if self.text == "first" else (*visual, Span(others))
 
     def spans(self, found: Sequence[Grid], tokens: int) -> tuple[Span, ...] | None:
         """`fit`, for plain grids."""
@@ -105,7 +105,7 @@ class Family:
         width = getattr(module, "inner_dim", None) or getattr(getattr(module, "to_query", None), "out_features", None)
         return (heads, width // heads) if isinstance(heads, int) and isinstance(width, int) else None
 
-    def _given_frames(
+    def _conditioning_frames(
         self, grid: Grid, config: Any, inputs: Mapping[str, Any], pipeline: object | None
     ) -> tuple[int, ...]:
         flags, timestep, length = self.given(config, inputs), inputs.get(self.timestep), Span.of_grid(grid).length

@@ -28,7 +28,7 @@ def video(config: Any, inputs: Inputs) -> list[Grid]:
 
 
 def framepack_history(config: Any, inputs: Inputs) -> int:
-    """Given and earlier frames come first, at three resolutions."""
+    """Conditioning and earlier frames come first, at three resolutions."""
     patches = {"latents_clean": (1, 2, 2), "latents_history_2x": (2, 4, 4), "latents_history_4x": (4, 8, 8)}
     return sum(
         math.prod(math.ceil(side / step) for side, step in zip(inputs[name].shape[2:], patch, strict=True))
@@ -109,9 +109,9 @@ def flux_3_ids(config: Any, inputs: Inputs) -> torch.Tensor:
 def from_image_ids(ids: torch.Tensor) -> list[Grid] | None:
     """One grid for each run of an image number in the (image, row, column) ids."""
     ids = (ids[0] if ids.ndim == 3 else ids).cpu().double()
-    pictures = ids.split(ids[:, 0].unique_consecutive(return_counts=True)[1].tolist())
-    found = [grid for picture in pictures if (grid := _raster(picture[:, 1:3]))]
-    return found if len(found) == len(pictures) else None
+    images = ids.split(ids[:, 0].unique_consecutive(return_counts=True)[1].tolist())
+    found = [grid for image in images if (grid := _raster(image[:, 1:3]))]
+    return found if len(found) == len(images) else None
 
 
 def from_leading_video(coordinates: torch.Tensor) -> list[Grid] | None:
@@ -128,15 +128,15 @@ def from_trailing_video(cells: torch.Tensor) -> list[Grid] | None:
 def _first_video(cells: torch.Tensor) -> list[Grid] | None:
     """The frames at the start of `[S, 3]`, for as long as they have the same cells and time goes forward."""
     size = int((cells[:, 0] == cells[0, 0]).cumprod(dim=0).sum())
-    if (picture := _raster(cells[:size, 1:])) is None:
+    if (image := _raster(cells[:size, 1:])) is None:
         return None
     frames = cells[: len(cells) // size * size].unflatten(0, (-1, size))
     follows = (frames[1:, :, 1:] == frames[0, :, 1:]).all(dim=2) & (frames[1:, :, 0] > frames[:-1, :, 0])
-    return [(1 + int(follows.all(dim=1).cumprod(dim=0).sum()), picture[1], picture[2])]
+    return [(1 + int(follows.all(dim=1).cumprod(dim=0).sum()), image[1], image[2])]
 
 
 def _raster(cells: torch.Tensor) -> Grid | None:
-    """The picture that these (row, column) pairs fill, row by row."""
+    """The image that these (row, column) pairs fill, row by row."""
     rows, columns = (axis.unique() for axis in cells.T)
     is_raster = len(rows) * len(columns) == len(cells) and torch.equal(cells, torch.cartesian_prod(rows, columns))
     return (1, len(rows), len(columns)) if is_raster else None

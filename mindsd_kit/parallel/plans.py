@@ -1,7 +1,7 @@
 """Where each family's tokens are divided among the ranks, and where they come together again.
 
-Only the picture is divided unless a plan says otherwise. Text is short, and each rank keeps all of it, so padding
-masks and cross-attention need no care.
+Only the image or video is divided unless a plan says otherwise. Text is short, and each rank keeps all of it, so
+padding masks and cross-attention need no care.
 """
 
 from collections.abc import Mapping
@@ -17,11 +17,11 @@ class Shard(NamedTuple):
     axis: int
     is_text: bool = False
     ndim: int | None = None  # A tensor with another number of axes stays.
-    by_length: bool = False  # So does one that is not as long as the picture.
+    by_length: bool = False  # So does one that is not as long as the image or video.
 
 
 GATHER = "gather"  # the whole of a tensor that is split along axis 1
-COUNT = "count"  # a number of leading picture tokens, of which this rank has some
+COUNT = "count"  # a number of leading video tokens, of which this rank has some
 Action = Shard | str
 
 
@@ -134,11 +134,11 @@ def _translated(theirs: Mapping[str, Any], prompt: str) -> ShardingPlan | None:
             continue
         for name, each in entry.items():
             first = _listed(each)[0]
-            split = Shard(first.split_dim, ndim=first.expected_dims, by_length=True)
+            shard = Shard(first.split_dim, ndim=first.expected_dims, by_length=True)
             if first.split_output:
-                outputs.setdefault(path, split)
+                outputs.setdefault(path, shard)
             elif name != prompt:
-                inputs.setdefault(path, {})[name] = split
+                inputs.setdefault(path, {})[name] = shard
     return ShardingPlan(inputs, outputs)
 
 

@@ -20,14 +20,14 @@ class Splitter:
 
     Attributes:
         is_active: a pass is being split. At other times the model's modules are as they were.
-        picture: the length of the picture in that pass.
-        text: the same for the text, or 0 if every rank has all of it.
+        visual_tokens: the length of the image or video in that pass.
+        text_tokens: the same for the text, or 0 if every rank has all of it.
     """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.is_active = False
-        self.picture = self.text = 0
+        self.visual_tokens = self.text_tokens = 0
 
     def on_arguments(
         self, actions: Mapping[str, Action], names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -42,7 +42,7 @@ class Splitter:
         if isinstance(value, list | tuple):
             return type(value)(self.act(action, x) for x in value)
         if action == COUNT and value is not None:
-            shares = self.group.shares(self.picture)
+            shares = self.group.shares(self.visual_tokens)
             return min(max(value - sum(shares[: self.group.rank]), 0), shares[self.group.rank])
         if not isinstance(value, torch.Tensor):
             return value
@@ -51,17 +51,17 @@ class Splitter:
         assert isinstance(action, Shard)
         return self._share(value, action)
 
-    def _share(self, x: torch.Tensor, split: Shard) -> torch.Tensor:
-        length, ranks = x.shape[split.axis] if x.ndim > split.axis else 1, self.group.size
-        if length == 1 or (split.is_text and length < ranks) or split.ndim not in (None, x.ndim):
+    def _share(self, x: torch.Tensor, shard: Shard) -> torch.Tensor:
+        length, ranks = x.shape[shard.axis] if x.ndim > shard.axis else 1, self.group.size
+        if length == 1 or (shard.is_text and length < ranks) or shard.ndim not in (None, x.ndim):
             return x
-        if split.by_length and length != self.picture:
+        if shard.by_length and length != self.visual_tokens:
             return x
         if length < ranks:
-            raise ArgumentError(f"ulysses: {ranks} ranks cannot share {length} tokens; ask for a larger picture")
-        setattr(self, "text" if split.is_text else "picture", length)
+            raise ArgumentError(f"ulysses: {ranks} ranks cannot share {length} tokens; ask for a larger size")
+        setattr(self, "text_tokens" if shard.is_text else "visual_tokens", length)
         # A copy, so that compiled blocks see the same strides in every layer.
-        return x.tensor_split(ranks, split.axis)[self.group.rank].clone(memory_format=torch.contiguous_format)
+        return x.tensor_split(ranks, shard.axis)[self.group.rank].clone(memory_format=torch.contiguous_format)
 
     def _gather(self, x: torch.Tensor) -> torch.Tensor:
         lengths = self.group.gather_objects(x.shape[1])  # On a cached step, nothing may have been split yet.

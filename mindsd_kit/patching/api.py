@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -12,11 +12,11 @@ from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, suggest
 from mindsd_kit.models import unsupported
 from mindsd_kit.patching import installing, upstream, watching
+from mindsd_kit.patching.blocks import attention_shapes
 from mindsd_kit.patching.features import PIPELINE_FEATURES, vision
 from mindsd_kit.patching.features.sparse_attention import why_dense
 from mindsd_kit.patching.patch_state import Patch, patch_of
 from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
-from mindsd_kit.patching.shapes import attention_shapes
 from mindsd_kit.sparse.report import Report
 from mindsd_kit.sparse.warmup import warm_up
 
@@ -70,7 +70,7 @@ class Handle:
         target, models = self._target(), _own_models(self._patch)
         if target is not None and (patch_of(target) is self._patch or (self._patch.is_bare and models)):
             watching.stop(target)
-        _uninstall(models)
+        installing.uninstall(*models)
 
     def __enter__(self) -> Self:
         return self
@@ -139,7 +139,7 @@ def unpatch(target: object) -> None:
     former = _own_models(present) if (present := patch_of(target)) else {}  # with models that were replaced since
     models = [*_parts(target).values(), *former]
     watching.stop(target)
-    _uninstall(models)
+    installing.uninstall(*models)
 
 
 @contextlib.contextmanager
@@ -149,7 +149,7 @@ def set_aside(target: object) -> Iterator[None]:
     patched_models = {model: patched for model in _parts(target).values() if (patched := patched_model_of(model))}
     try:
         watching.stop(target)
-        _uninstall(patched_models)
+        installing.uninstall(*patched_models)
         yield
     finally:
         unpatch(target)
@@ -161,11 +161,6 @@ def set_aside(target: object) -> Iterator[None]:
 
 def _own_models(patch: Patch) -> dict[torch.nn.Module, PatchedModel]:
     return {model: patched for model in patch.models if (patched := patched_model_of(model)) and patched.patch is patch}
-
-
-def _uninstall(models: Iterable[Any]) -> None:
-    for model in models:
-        installing.uninstall(model)
 
 
 def _parts(target: object) -> dict[str, Any]:

@@ -61,11 +61,12 @@ def install(model: torch.nn.Module, patched: PatchedModel) -> None:
         undo.pop_all()
 
 
-def uninstall(model: torch.nn.Module) -> None:
+def uninstall(*models: Any) -> None:
     """One feature's failure does not leave the others behind."""
-    if (patched := patched_model_of(model)) is not None:
-        with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo:
+        for model in dict.fromkeys(filter(patched_model_of, models)):
+            patched = vars(model)["_mindsd_patched"]
             undo.callback(entry.remove, model)
             for feature in patched.features:
                 undo.callback(feature.remove, model)
-            patched.patch.end_loop()
+            undo.callback(patched.patch.end_loop)

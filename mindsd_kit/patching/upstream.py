@@ -10,20 +10,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import diffusers
 import torch
 import torch.distributed as dist
-
-from mindsd_kit.errors import ConfigError
 
 NATIVE = "native"
 SPLIT_UNSEEN = "this diffusers does not show whether the model is split over ranks"
 _DISPATCH = "diffusers.models.attention_dispatch"
 
-# What a config key cannot do without.
-NEEDS = {
-    "compile": ("torch.nn:Module._compiled_call_impl",),
-}
 _MISSING = object()
 
 
@@ -32,16 +25,6 @@ def find(path: str, default: Any = None) -> Any:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
         return default
-
-
-def require(key: str) -> None:
-    """Raise if a name that this config key needs has gone."""
-    for path in NEEDS[key]:
-        if find(path, _MISSING) is _MISSING:
-            raise ConfigError(
-                f"{key}: this needs {path.replace(':', '.')}, which diffusers {diffusers.__version__} with torch "
-                f"{torch.__version__} lacks; remove the `{key}` key, or upgrade mindsd-kit"
-            )
 
 
 # torch.compile
@@ -189,7 +172,7 @@ def timesteps_run(pipeline: object, scheduled: int) -> int:
     """How many of the `scheduled` timesteps that remain the pipeline's loop will visit."""
     if any(cls.__name__ == "LTXI2VLongMultiPromptPipeline" for cls in type(pipeline).__mro__):
         return max(scheduled - 1, 1)
-    if getattr(pipeline, "_denoising_end", None) is not None:  # SDXL hands over to a refiner.
+    if getattr(pipeline, "_denoising_end", None) is not None:  # SDXL leaves the rest to a refiner.
         return min(scheduled, timesteps_planned(pipeline) or scheduled)
     return scheduled
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.config import Config
 from mindsd_kit.errors import FallbackError
 from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for, working_precision
@@ -97,8 +96,8 @@ class Engine:
         settings = schedule.apply_rules(self.config, list(rules.values()))
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
-        elif tokens < self._min_tokens(traits_for(self.config.backend, device, None, tokens), settings):
-            self._count_dense(layer, "min_tokens")
+        elif tokens < (needed := self._min_tokens(traits_for(self.config.backend, device, None, tokens), settings)):
+            self._count_too_short(layer, int(tokens), needed)
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)
         else:
@@ -124,8 +123,8 @@ class Engine:
         if fallback:
             self.note_fallback(fallback)
         traits = traits_for(kernel.backend, q.device, q.dtype, layout.length, precision)
-        if layout.length < self._min_tokens(traits, settings):
-            self._count_dense(layer, "min_tokens")
+        if layout.length < (needed := self._min_tokens(traits, settings)):
+            self._count_too_short(layer, layout.length, needed)
             return None
         planning = Route(self.config.backend, self.note_fallback if q.is_cpu else refuse_reference)
         means = Means(planning, kernel.backend, traits, precision)
@@ -208,6 +207,10 @@ class Engine:
         if self.config.strict:
             raise FallbackError(f"a call would fall back ({reason}). Set `strict: false` to allow it")
 
+    def _count_too_short(self, layer: Layer, tokens: int, needed: int) -> None:
+        self._tally.longest_too_short = max(self._tally.longest_too_short, (tokens, needed))
+        self._count_dense(layer, "min_tokens")
+
     def _count_dense(self, layer: Layer, reason: str) -> None:
         self._tally.dense_calls[reason] += 1
         self.activity["dense"] += 1
@@ -218,11 +221,11 @@ class Engine:
         tally, config = self._tally, self.config
         if not tally.dense_calls or tally.backends or tally.warned or any(tally.steps.values()):
             return
-        if config.method == "dense" and (config.cache or config.compile or config.precision != "full"):
-            return  # The patch is there for something else.
+        if config.method == "dense" and set(tally.dense_calls) == {"method: dense"}:
+            return  # That is what was asked for.
         tally.warned = True
-        reasons = ", ".join(f"{reason} ({count} calls)" for reason, count in tally.dense_calls.items())
-        can_cache = config.cache is None and (self.step is None or self.step.total >= MIN_STEPS)
+        reasons = tally.report(config).why_dense()
+        can_cache = config.cache is None and (self.step is None or self.step.total >= schedule.MIN_STEPS_TO_CACHE)
         if "min_tokens" in tally.dense_calls and can_cache:
             reasons += '; for a sequence this short, patch(pipe, "turbo") gains from its step cache instead'
         logger.warning("mindsd-kit ran no sparse attention in this generation, because of: %s", reasons)

@@ -26,7 +26,7 @@ class LayerError(NamedTuple):
 class HeadError(NamedTuple):
     model: str
     layer: int
-    head: int | None  # None where the heads are dealt out among ranks
+    head: int | None  # None where the heads are divided among ranks
     error: float  # in its worst call and sample
 
 
@@ -52,11 +52,12 @@ class Report:
     precision: str = "full"  # what self-attention ran in: "full", "8bit" or "full+8bit"
     worst_head: HeadError | None = None
     cache_psnr: float | None = None  # the estimated PSNR of the final latents against uncached ones, in dB
+    _details: dict[str, str] = field(default_factory=dict, repr=False)  # the numbers behind a reason in `dense_calls`
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with the resolved config and the versions in use."""
         return {
-            **vars(self),
+            **{key: value for key, value in vars(self).items() if key != "_details"},
             "dense_calls": dict(self.dense_calls),
             "error": _number(self.error),
             "worst_layer": _plain(self.worst_layer),
@@ -71,7 +72,7 @@ class Report:
     def rows(self) -> list[tuple[str, str]]:
         """The printed table, as labels and values."""
         rows = [("sparse calls", str(self.sparse_calls)), ("dense calls", str(sum(self.dense_calls.values())))]
-        rows += [(f"  {reason}", str(count)) for reason, count in self.dense_calls.items()]
+        rows += [(f"  {reason}", f"{count}{self._detail(reason)}") for reason, count in self.dense_calls.items()]
         rows += [
             ("back end", self.backend or "none"),
             ("work", "no sparse calls" if self.work is None else f"{self.work:.1%} of dense, in the sparse calls"),
@@ -87,6 +88,13 @@ class Report:
         if self.cached_steps or self.config.cache is not None:
             rows += [("computed steps", _listed(self.computed_steps)), ("cached steps", _listed(self.cached_steps))]
         return rows + [("note", note) for note in self.notes]
+
+    def why_dense(self) -> str:
+        """The reasons for the dense calls, on one line."""
+        return ", ".join(f"{reason} in {n} calls{self._detail(reason)}" for reason, n in self.dense_calls.items())
+
+    def _detail(self, reason: str) -> str:
+        return f" ({self._details[reason]})" if reason in self._details else ""
 
     def __str__(self) -> str:
         rows = self.rows()
@@ -164,6 +172,7 @@ class Tally:
     estimates: Counter[Layer] = field(default_factory=Counter)
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     rules_used: set[int] = field(default_factory=set)
+    longest_too_short: tuple[int, int] = (0, 0)  # its tokens, and the `min_tokens` that it missed
     warned: bool = False
 
     def add_sparse(self, backend: str, work: torch.Tensor, layer: Layer, error: torch.Tensor | None) -> None:
@@ -201,4 +210,5 @@ class Tally:
             computed_steps=tuple(step for (_, step), is_cached in self.steps.items() if not is_cached),
             cached_steps=tuple(step for (_, step), is_cached in self.steps.items() if is_cached),
             precision=_joined_precisions(precisions),
+            _details={"min_tokens": "{:,} tokens; sparse attention starts at {:,}".format(*self.longest_too_short)},
         )

@@ -10,6 +10,7 @@ from mindsd_kit.config.schema import Config, Rule
 from mindsd_kit.errors import ArgumentError
 
 UNKNOWN_STEP = "the step is not known, so step schedules are off; call set_step(i, total)"
+MIN_STEPS_TO_CACHE = 10  # Shorter schedules are those of distilled models, whose steps have little in common.
 
 
 class Step(NamedTuple):

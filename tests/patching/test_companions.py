@@ -97,7 +97,8 @@ CACHES = [first_block_cache, taylor_seer, attention_broadcast, cache_dit]
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        *((name, change) for name in ("wan", "flux") for change in CHANGES + CACHES),
+        *(("wan", change) for change in CHANGES + CACHES),
+        *(pytest.param("flux", change, marks=pytest.mark.full) for change in CHANGES + CACHES),
         ("flux", ip_adapter),
         ("cogvideox", fuse_qkv),
     ],

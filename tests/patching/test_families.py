@@ -86,7 +86,7 @@ def test_marked_tokens_arrive_where_the_layout_says(built, seen):
 
     layout = seen[0][1]
     before, after = ([Span(n)] * bool(n) for n in (expected.before + expected.history, expected.after))
-    picture = Span.of_grid(expected.grids[0], expected.given)
+    picture = Span.of_grid(expected.grids[0], expected.conditioning)
     assert layout.spans == (*before, picture, *map(Span.of_grid, expected.grids[1:]), *after)
     assert (0 if layout.key_mask is None else int((~layout.key_mask).sum())) == expected.padding
 
@@ -132,7 +132,7 @@ def test_flux_3s_references_join_in_its_later_blocks(seen):
 @pytest.mark.parametrize(
     ("name", "argument"), [("minimax_h3", "audio_latents"), ("minimax_h3", "condition_latents"), ("framepack", "image")]
 )
-def test_sound_and_given_pictures_arrive_outside_the_grid(name, argument, seen):
+def test_sound_and_conditioning_images_arrive_outside_the_grid(name, argument, seen):
     job, _ = families.build(name)
     patch(job.pipe, {"min_tokens": 0})
     old = job.arguments[argument]

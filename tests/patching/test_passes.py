@@ -122,14 +122,14 @@ def test_a_users_loop_gets_no_placeholder_from_guidance_parallel(job, monkeypatc
 def test_a_deep_copy_is_patched_and_shares_nothing(job):
     plain = job()
     handle = patch(job.pipe, CONFIG)
-    twin = copy.deepcopy(job)
-    first, report = twin(), handle.report()
+    copied = copy.deepcopy(job)
+    first, report = copied(), handle.report()
     assert report.sparse_calls == 0
     assert torch.equal(job(), first)
     assert not torch.equal(first, plain)
-    unpatch(twin.pipe)
-    assert torch.equal(twin(), plain)
-    assert (type(twin.pipe), twin.model._forward_pre_hooks) == (diffusers.WanPipeline, {})
+    unpatch(copied.pipe)
+    assert torch.equal(copied(), plain)
+    assert (type(copied.pipe), copied.model._forward_pre_hooks) == (diffusers.WanPipeline, {})
     assert torch.equal(job(), first)
 
 

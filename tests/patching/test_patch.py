@@ -29,10 +29,10 @@ def test_sparsity_zero_matches_and_unpatch_restores_every_bit(job):
 
 def test_dense_calls_are_bit_exact_and_warn_once(job, caplog):
     before = job()
-    handle = patch(job.pipe, method="dense")
+    handle = patch(job.pipe, min_tokens=10**6)
     assert torch.equal(job(), before)
-    assert ["method: dense" in message for message in caplog.messages] == [True]
-    assert handle.report().dense_calls == {"method: dense": CALLS}
+    assert ["min_tokens" in message for message in caplog.messages] == [True]
+    assert handle.report().dense_calls == {"min_tokens": CALLS}
 
 
 def test_handles(job):

@@ -19,7 +19,7 @@ from mindsd_kit.kernels.attention.case import ragged_plans
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.layers import masks
 from mindsd_kit.models import family_of
-from mindsd_kit.patching.shapes import attention_shapes
+from mindsd_kit.patching.blocks import attention_shapes
 from mindsd_kit.sparse.methods import table as methods
 from tests.support import families, oracle
 

@@ -62,7 +62,7 @@ def test_image_to_image_counts_the_steps_that_run():
     assert calls(handle) == (2, 1, 1)
 
 
-@pytest.mark.parametrize("steps", range(1, 9))
+@pytest.mark.parametrize("steps", [n if n in (1, 5) else pytest.param(n, marks=pytest.mark.full) for n in range(1, 9)])
 @pytest.mark.parametrize("scheduler", ["DDIM", "PNDM", "HeunDiscrete", "DPMSolverMultistep"])
 def test_other_schedulers(scheduler, steps):
     job, _ = families.build("sd")

@@ -15,18 +15,10 @@ import transformers
 from torch._subclasses import FakeTensorMode
 
 import mindsd_kit
-from mindsd_kit import MindsdError, patch
+from mindsd_kit import patch
 from mindsd_kit import upstream as torch_upstream
 from mindsd_kit.patching import upstream
 from tests.support import families, pipelines
-
-
-@pytest.mark.parametrize("key", upstream.NEEDS)
-def test_each_keys_names_exist_and_a_missing_one_is_named(key, monkeypatch):
-    upstream.require(key)
-    monkeypatch.setitem(upstream.NEEDS, key, (*upstream.NEEDS[key], "diffusers.hooks.renamed:Hook"))
-    with pytest.raises(MindsdError, match=rf"{key}: this needs diffusers\.hooks\.renamed\.Hook.*remove the `{key}`"):
-        upstream.require(key)
 
 
 @pytest.mark.full

@@ -95,6 +95,22 @@ def test_one_warning_when_nothing_was_sparse(qkv, caplog):
     assert ["min_tokens" in message for message in caplog.messages] == [True]
 
 
+def test_min_tokens_is_printed_with_its_two_numbers(qkv, caplog):
+    attention = SparseAttention(min_tokens=5000)
+    attention(*qkv, grid=GRID, layer=0)
+    report, numbers = attention.report(), f"({qkv[0].shape[2]:,} tokens; sparse attention starts at 5,000)"
+    assert numbers in str(report)
+    assert numbers in caplog.text
+    assert report.to_dict()["dense_calls"] == {"min_tokens": 1}
+
+
+def test_the_dense_preset_warns_of_nothing(qkv, caplog):
+    attention = SparseAttention("dense")
+    attention(*qkv, grid=GRID, layer=0, num_layers=1)
+    assert attention.report().dense_calls == {"method: dense": 1}
+    assert not caplog.records
+
+
 def test_strict_refuses_a_fallback(qkv):
     doubles = [x.double() for x in qkv]
     with pytest.raises(MindsdError, match=r"float64.*strict: false"):

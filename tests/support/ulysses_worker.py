@@ -200,9 +200,9 @@ def lora_on_the_head():
     with patch(job.pipe, method="dense", **SPLIT):
         before = job()
         job.pipe.load_lora_weights({f"transformer.proj_out.lora_{side}.weight": x for side, x in weights.items()})
-        result, twin = job(), copy.deepcopy(job)
+        result, copied = job(), copy.deepcopy(job)
     oracle.assert_matches(result, job())
-    assert torch.equal(twin(), result)
+    assert torch.equal(copied(), result)
     assert oracle.error(result, before) > 1e-3
 
 

@@ -22,7 +22,6 @@ class Compilation(Feature):
         return config.compile
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
-        upstream.require("compile")
         if not blocks_of(model, self.patched.family):
             raise ConfigError(f"compile: {type(model).__name__} has no blocks around its attention; write false")
 

@@ -67,12 +67,12 @@ class Ulysses(Feature):
 
     def around(self, current: Pass, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         exchange, names = self._exchange, self.patched.forward_parameters
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        if obstacle := next((name for name in self._plan.unless if given.get(name)), None):
+        arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        if obstacle := next((name for name in self._plan.unless if arguments.get(name)), None):
             current.generation.cannot(_WHOLE.format(f"{obstacle} cannot be split"))
             return call(*args, **kwargs)
-        picture = sum(span.length for span in current.spans or ())
-        exchange.is_active, exchange.picture, exchange.text = True, picture, 0
+        exchange.visual_tokens, exchange.text_tokens = sum(span.length for span in current.spans or ()), 0
+        exchange.is_active = True
         try:
             args, kwargs = exchange.on_arguments(self._plan.inputs.get("", {}), names, args, kwargs)
             return call(*args, **kwargs)

@@ -19,7 +19,7 @@ class Expected(NamedTuple):
     after: int = 0
     padding: int = 0  # masked keys
     layers: int = 2
-    given: tuple = ()  # frames of the first grid
+    conditioning: tuple = ()  # frames of the first grid
     history: int = 0  # exact tokens in front of it, besides `before`
 
 

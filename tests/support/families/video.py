@@ -201,4 +201,6 @@ def cosmos():
     parts = absent(vae=pipelines.complete_wan().vae, scheduler=scheduler, safety_checker=_Guardrail())
     pipe = d.Cosmos2VideoToWorldPipeline(**parts, transformer=model)
     clip = {"latents": noise(4, VIDEO[0], grid=VIDEO), "image": picture(96, 160)}
-    return Job(pipe, **pixels(VIDEO), **clip, prompt_embeds=prompt(), guidance_scale=1.0), Expected([VIDEO], given=(0,))
+    return Job(pipe, **pixels(VIDEO), **clip, prompt_embeds=prompt(), guidance_scale=1.0), Expected(
+        [VIDEO], conditioning=(0,)
+    )

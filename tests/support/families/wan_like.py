@@ -30,14 +30,14 @@ def wan(**options):
 
 def wan_i2v():
     job = _wan_job(pipelines.complete_wan(image_to_video=True), image=picture(96, 160))
-    return job, Expected([VIDEO], layers=3, given=(0,))
+    return job, Expected([VIDEO], layers=3, conditioning=(0,))
 
 
 def wan_vace():
     model = d.WanVACETransformer3DModel(**_SIZES, in_channels=4, vace_layers=[0], vace_in_channels=72)
     pipe = d.WanVACEPipeline(**absent(vae=pipelines.complete_wan().vae), transformer=model)
     job = _wan_job(pipe, VIDEO[0] + 1, reference_images=[picture(96, 160)])
-    return job, Expected([(VIDEO[0] + 1, *VIDEO[1:])], layers=3, given=(0,))
+    return job, Expected([(VIDEO[0] + 1, *VIDEO[1:])], layers=3, conditioning=(0,))
 
 
 def _with_picture(pipeline_class, model, **parts):
@@ -58,14 +58,14 @@ def wan_animate():
     videos = {"pose_video": [picture(96, 160)] * 9, "face_video": [picture(8, 8)] * 9}
     job = _wan_job(pipe, VIDEO[0] + 1, image=picture(96, 160), **videos)
     job.arguments["segment_frame_length"] = job.arguments.pop("num_frames")
-    return job, Expected([(VIDEO[0] + 1, *VIDEO[1:])], given=(0,))
+    return job, Expected([(VIDEO[0] + 1, *VIDEO[1:])], conditioning=(0,))
 
 
 def chrono_edit():
     model = d.ChronoEditTransformer3DModel(**_SIZES, in_channels=12, image_dim=8)
     pipe = _with_picture(d.ChronoEditPipeline, model, image_encoder=None, image_processor=None)
     grid = (2, *VIDEO[1:])  # the picture, and its edit
-    return _wan_job(pipe, 2, image=picture(96, 160)), Expected([grid], given=(0,))
+    return _wan_job(pipe, 2, image=picture(96, 160)), Expected([grid], conditioning=(0,))
 
 
 def skyreels():
@@ -78,4 +78,4 @@ def skyreels_forcing():
     model = d.SkyReelsV2Transformer3DModel(**_SIZES, in_channels=4)
     pipe = _with_picture(d.SkyReelsV2DiffusionForcingImageToVideoPipeline, model)
     job = _wan_job(pipe, image=picture(96, 160), base_num_frames=9)
-    return job, Expected([VIDEO], given=(0,))
+    return job, Expected([VIDEO], conditioning=(0,))

@@ -108,15 +108,15 @@ def _computed(value: Any) -> Any:
     return value._plain() if isinstance(value, _Pending) else value
 
 
-def _rehearse_rms(norm: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
+def _warm_up_rms(norm: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
     return RMS_NORM(torch.ones(1, *norm.normalized_shape, **like), None, 1.0, on_fallback=on_fallback)
 
 
-def _rehearse_modulated(norm: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
+def _warm_up_modulated(norm: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
     x = torch.ones(1, *norm.normalized_shape, **like)
     x = x.float() if stock_name(norm) == "FP32LayerNorm" else x
     return LAYER_NORM(x, x, x, 1.0, on_fallback=on_fallback)
 
 
-RMS = Swap("RMS norm", _rms_norms, _rms_methods, _rehearse_rms)
-MODULATED = Swap("modulated layer norm", _modulated_norms, _modulated_methods, _rehearse_modulated)
+RMS = Swap("RMS norm", _rms_norms, _rms_methods, _warm_up_rms)
+MODULATED = Swap("modulated layer norm", _modulated_norms, _modulated_methods, _warm_up_modulated)

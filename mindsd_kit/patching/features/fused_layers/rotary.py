@@ -44,15 +44,15 @@ def _hunyuan(tables: Tables) -> tuple[Rows, None]:
 
 
 def _qwen(turns: Tables) -> tuple[Rows, Rows]:
-    """The picture and the text each have a complex number for each pair."""
+    """The image and the text each have a complex number for each pair."""
 
     def spread(turn: torch.Tensor) -> Tables:
         parts = torch.view_as_real(turn).movedim(-1, 0)
         cos, sin = torch.stack([parts, parts], dim=-1).flatten(-2)
         return cos, sin
 
-    picture, text = map(spread, turns)
-    return lambda _: picture, lambda _: text
+    image, text = map(spread, turns)
+    return lambda _: image, lambda _: text
 
 
 # By processor: the rows for `norm_q` and `norm_k`, and for `norm_added_q` and `norm_added_k`.
@@ -108,9 +108,9 @@ def _rotating(module: Any, own_rows: Rows, added_rows: Rows | None) -> Any:
     return stand_in
 
 
-def _rehearse(module: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
+def _warm_up(module: Any, like: dict[str, Any], head_size: int, on_fallback: Callable[[str], None]) -> object:
     x = torch.ones(1, 1, 1, head_size, **like)
     return ROPE(x, x, x, True, on_fallback=on_fallback)
 
 
-ROTARY = Swap("RoPE", _attention_modules, _methods, _rehearse)
+ROTARY = Swap("RoPE", _attention_modules, _methods, _warm_up)

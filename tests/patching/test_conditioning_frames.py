@@ -36,7 +36,7 @@ def longer(job, frames=5, references=0):
 
 @pytest.mark.parametrize("bare", [False, pytest.param(True, marks=full)])
 @pytest.mark.parametrize("name", ["wan", "wan_i2v", "wan_ti2v", "hunyuan_video", "ltx_condition"])
-def test_only_a_given_first_frame_stays_exact(name, bare):
+def test_only_a_conditioning_first_frame_stays_exact(name, bare):
     job, _ = families.build(name)
     assert (0 in exact_frames(job, job.model if bare else None)) == (name == "wan_i2v")
 
@@ -60,43 +60,47 @@ def test_a_first_and_a_last_frame():
 def test_vace(kept, references, expected):
     job = longer(families.build("wan_vace")[0], references=references)
     masks = [Image.new("L", (128, 128), 0 if frame in kept else 255) for frame in range(17)]
-    masks[2].paste(0, (0, 0, 64, 128))  # A frame that is kept only in part is not given.
+    masks[2].paste(0, (0, 0, 64, 128))  # A frame that is kept only in part is no conditioning frame.
     job.arguments["reference_images"] = [picture(128, 128)] * references or None
     assert exact_frames(job, video=[picture(128, 128)] * 17, mask=masks) == expected
     assert exact_frames(job, job.model) == list(range(references))  # Nothing lingers.
 
 
-def given_frames(job, **changes):
+def conditioning_frames(job, **changes):
     handle, calls = patch(job.pipe, {"min_tokens": 0, "strict": True}), []
     handle._engine.listener = calls.append
     job(num_inference_steps=2, **changes)
-    return [(span.grid and span.grid[0], span.given) for span in calls[0].layout.spans]
+    return [(span.grid and span.grid[0], span.conditioning) for span in calls[0].layout.spans]
 
 
 @full
 def test_ltx_2s_first_frame_and_keyframes():
     job, _ = families.build("ltx_2", "LTX2ImageToVideoPipeline")
-    assert given_frames(job, image=picture(192, 320), image_crf=0, latents=None) == [(3, (0,))]
+    assert conditioning_frames(job, image=picture(192, 320), image_crf=0, latents=None) == [(3, (0,))]
     from diffusers.pipelines.ltx2.pipeline_ltx2_condition import LTX2VideoCondition
 
     job, _ = families.build("ltx_2", "LTX2ConditionPipeline")
     conditions = [LTX2VideoCondition(frames=picture(192, 320), index=index, crf=0) for index in (0, 1)]
-    assert given_frames(job, conditions=conditions, latents=None) == [(3, (0,)), (None, ())]
+    assert conditioning_frames(job, conditions=conditions, latents=None) == [(3, (0,)), (None, ())]
 
 
 @full
 def test_kandinskys_and_skyreels_pictures():
     vae = families.build("framepack")[0].pipe.vae
     job, _ = families.build("kandinsky", "Kandinsky5I2VPipeline", vae=vae)
-    assert given_frames(job, image=picture(96, 160), latents=None) == [(3, (0,))]
+    assert conditioning_frames(job, image=picture(96, 160), latents=None) == [(3, (0,))]
     job, _ = families.build("skyreels_forcing")
-    assert given_frames(job, last_image=picture(96, 160), latents=None) == [(4, (0, 3))]
+    assert conditioning_frames(job, last_image=picture(96, 160), latents=None) == [(4, (0, 3))]
 
 
-def test_frames_with_a_lower_timestep_are_given_ones():
+def test_frames_with_a_lower_timestep_are_conditioning_frames():
     def found(name, timestep):
         inputs = {"timestep": torch.tensor(timestep), "hidden_states": torch.zeros(1, 4, 3, 2, 4)}
-        return FAMILIES[name].visual_spans([(3, 1, 2)], type("Config", (), {"out_channels": 4}), inputs, None)[0].given
+        return (
+            FAMILIES[name]
+            .visual_spans([(3, 1, 2)], type("Config", (), {"out_channels": 4}), inputs, None)[0]
+            .conditioning
+        )
 
     assert found("WanTransformer3DModel", [[0, 0, 900, 900, 0, 900]]) == (0,)
     assert found("WanTransformer3DModel", [[900] * 6, [500] * 6]) == ()

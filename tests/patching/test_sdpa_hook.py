@@ -25,7 +25,7 @@ def flex_calls(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("when", ["before", "after", "globally"])
+@pytest.mark.parametrize("when", ["before", *(pytest.param(x, marks=pytest.mark.full) for x in ("after", "globally"))])
 def test_sparse_calls_reach_us_and_dense_calls_keep_flex(job, flex_calls, when):
     model = job.pipe.transformer
     with patch(job.pipe, {"dense_first_layers": 1}):
@@ -95,7 +95,7 @@ def test_a_block_borrowed_between_passes_does_not_use_their_layout():
     ("name", "scope"),
     [
         ("wan", "blocks"),
-        ("wan", "model"),
+        pytest.param("wan", "model", marks=pytest.mark.full),
         *(pytest.param("flux", x, marks=pytest.mark.full) for x in ("blocks", "model")),
     ],
 )
