@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from mindsd_kit.evaluate.tune.tuning import tune
     from mindsd_kit.generation.session import Session
     from mindsd_kit.layers.attention_module import SparseAttention
-    from mindsd_kit.patching import patch, quantize, unpatch
+    from mindsd_kit.patching import patch, unpatch
+    from mindsd_kit.quantization import quantize
     from mindsd_kit.sparse.report import Report
 
 __version__ = "0.2.0"
@@ -41,7 +42,7 @@ _HOMES = {
     "Session": "generation.session",
     "SparseAttention": "layers.attention_module",
     "patch": "patching",
-    "quantize": "patching",
+    "quantize": "quantization",
     "unpatch": "patching",
     "compare": "evaluate.compare.comparing",
     "tune": "evaluate.tune.tuning",

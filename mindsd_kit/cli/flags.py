@@ -44,7 +44,7 @@ _MODEL_FLAGS = {
     "flow_shift": Option(min=MIN_FLOW_SHIFT, max=MAX_FLOW_SHIFT, help="The scheduler's shift."),
     "device": Option(help="auto, cpu, cuda, cuda:1, npu, mps, ..."),
     "dtype": Option(help="auto, float32, float16 or bfloat16. auto is float32 on a CPU, else a half type."),
-    "quantize": Option(metavar="fp8|int8", help="Run the blocks' linear layers in 8 bits. Needs torchao."),
+    "quantize": Option(metavar="fp8|int8", help="Run the blocks' linear layers in 8 bits."),
     "offload": Option("--offload", help="Keep idle components in CPU memory."),
     "vae_tiling": Option("--vae-tiling/--no-vae-tiling", help="Decode in tiles. Default: where the model needs it."),
 }

@@ -17,7 +17,7 @@ from mindsd_kit.generation.io.encoding import Clip, check_format
 from mindsd_kit.generation.progress import OnStep, steps_reported
 from mindsd_kit.generation.request import Problems, Request
 from mindsd_kit.generation.result import Result, checked_output, metadata_of, model_settings
-from mindsd_kit.loading import checks, loras, ranks
+from mindsd_kit.loading import loras, ranks
 from mindsd_kit.loading.devices import free_memory
 from mindsd_kit.loading.load import LoadedModel, Variant, load
 from mindsd_kit.loading.lora_spec import Lora
@@ -107,8 +107,6 @@ class Session:
             with problems.at(request.file, request.line):
                 self._check(request)
         problems.raise_any()
-        if len({self.variant(request).loras for request in requests}) > 1:
-            checks.check_loras_can_change(self.resolved.spec)
 
     def check_formats(self, requests: Sequence[Request], suffixes: Sequence[str], quality: int | None) -> None:
         problems = Problems()
@@ -159,8 +157,6 @@ class Session:
 
     def _run(self, request: Request, call: Call, loaded: LoadedModel, handle: Handle, on_step: OnStep | None) -> Result:
         caller, variant = self.caller(request), self.variant(request)
-        if variant.loras != loaded.loras:
-            checks.check_loras_can_change(self.resolved.spec)
         pipeline = loaded.switch_to(variant)
         started = time.perf_counter()
         with steps_reported(pipeline, on_step):

@@ -1,18 +1,17 @@
 """Refuses, from a checkpoint's configs, what would otherwise fail after its weights have loaded."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
-from diffusers.utils import is_peft_version
 
+from mindsd_kit import quantization
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, brief, suggest
 from mindsd_kit.kernels.attention.kernels import why_it_cannot_run
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.parallel.checks import check_processes
-from mindsd_kit.patching import patch, quantization
+from mindsd_kit.patching import patch
 
 
 def check_config(config: Config, device: torch.device, skeleton: Any) -> None:
@@ -40,18 +39,7 @@ def check_quantize(spec: ModelSpec, device: torch.device) -> None:
         raise ArgumentError(f"--quantize {brief(kind)} is not known; {suggest(kind, quantization.KINDS)}")
     if any(file.endswith(".gguf") for file in spec.transformer or ()):
         raise ArgumentError(f"--quantize {kind}: a GGUF --transformer is quantised already; keep one of the two")
-    if not find_spec("torchao"):
-        raise ArgumentError(f"--quantize {kind} needs a package; run `pip install torchao`")
     quantization.check_device(kind.lower(), device)
-
-
-def check_loras_can_change(spec: ModelSpec) -> None:
-    """A request's own LoRAs load onto layers that are quantised already."""
-    if spec.quantize is not None and is_peft_version("<", "0.22"):
-        raise ArgumentError(
-            f"--quantize {spec.quantize}: requests with LoRAs of their own need peft 0.22; "
-            "run `pip install --upgrade peft`, or give the LoRAs as --lora"
-        )
 
 
 def check_experts(checkpoint: Checkpoint) -> None:

@@ -9,7 +9,7 @@ from mindsd_kit.loading import loras, placing, weights
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.pipelines import sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
-from mindsd_kit.patching.quantization import quantize
+from mindsd_kit.quantization import quantize
 
 logger = logging.getLogger("mindsd_kit.notes")
 

@@ -6,6 +6,7 @@ import diffusers
 import torch
 
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.loading import models
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.loading.pipelines import is_modular
@@ -33,7 +34,7 @@ def cast(pipeline: Any, dtypes: dict[str, torch.dtype], spec: ModelSpec) -> torc
         return getattr(next(denoisers, None), "dtype", dtypes["default"])
     for name, part in parts.items():
         if name not in dtypes and getattr(part, "dtype", None) != dtypes["default"]:
-            torch.nn.Module.to(part, dtypes["default"])  # diffusers' own `to` warns on every cast.
+            models.cast(part, dtypes["default"])
     return dtypes["default"]
 
 

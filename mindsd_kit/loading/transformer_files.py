@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from mindsd_kit.errors import ArgumentError, suggest
+from mindsd_kit.loading import models, upstream
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.loading.spec import split_component
@@ -51,21 +52,37 @@ class TransformerFile(NamedTuple):
 
     def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         part = checkpoint.parts[self.component]
-        options = {"config": part.repo, "subfolder": part.subfolder, **versions.dtype_argument(dtype)}
-        if is_gguf := self.path.suffix == ".gguf":
-            options["quantization_config"] = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
         with out_of_memory_explained("choose a smaller file"):
             try:
-                weights = str(self.path) if is_gguf else load_file(self.path)
-                model = part.find_class().from_single_file(weights, **options)
+                read = self._load_gguf if self.path.suffix == ".gguf" else self._load_safetensors
+                model = read(checkpoint, dtype)
             except (ValueError, KeyError, IndexError, AttributeError, OSError, NotImplementedError) as error:
                 reason = " ".join(str(error).split())[:300]
                 raise ArgumentError(
                     f"{self}: diffusers cannot load it as the {part.class_name} of {checkpoint.model} ({reason}); "
                     "name the --model that the file was made from"
                 ) from None
+        return model
+
+    def _load_gguf(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        part = checkpoint.parts[self.component]
+        options = {"config": part.repo, "subfolder": part.subfolder, **versions.dtype_argument(dtype)}
+        options["quantization_config"] = diffusers.GGUFQuantizationConfig(compute_dtype=dtype)
+        model = part.find_class().from_single_file(str(self.path), **options)
         if missing := [name for name, weight in model.named_parameters() if weight.is_meta]:
-            raise ArgumentError(f"{self} lacks {missing[0]}; name the --model that the file was made from")
+            raise ValueError(f"it lacks {missing[0]}")
+        return model
+
+    def _load_safetensors(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        """`from_single_file` would round the parts that must stay in float32."""
+        model = models.skeleton(checkpoint.component_class(self.component), checkpoint.config(self.component), dtype)
+        tensors, wanted = load_file(self.path), model.state_dict()
+        if not tensors.keys() >= wanted.keys():
+            tensors = upstream.name_converter(type(model))(config=model.config, checkpoint=tensors)
+        for name, like in wanted.items():
+            if name not in tensors or tensors[name].shape != like.shape:
+                raise ValueError(f"it has no {name} of shape {list(like.shape)}")
+        models.fill(model, tensors)
         return model
 
 
@@ -81,7 +98,7 @@ def parse(texts: Sequence[str], checkpoint: Checkpoint) -> list[TransformerFile]
             raise ArgumentError(f"{file}: the model has no {component}; {suggest(component, targets)}")
         if file.component in files:
             raise ArgumentError(f"{file}: {file.component} is given twice; write transformer_2=FILE for a second one")
-        if not hasattr(checkpoint.component_class(file.component), "from_single_file"):
+        if upstream.name_converter(checkpoint.component_class(file.component)) is None:
             kind = checkpoint.classes[file.component]
             raise ArgumentError(f"{file}: diffusers loads no single file as a {kind}; leave it out")
         file.check()

@@ -218,6 +218,15 @@ def test_a_transformer_file_replaces_an_expert_that_is_then_never_read(models):
     torch.testing.assert_close(pipe.transformer_2.state_dict(), weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_transformer_file_gets_the_dtypes_of_the_folder(models, dtype):
+    file = next((models / "wan/transformer").glob("*.safetensors"))
+    loaded = [load(models / "wan", dtype=dtype, transformer=files).transformer for files in ([str(file)], None)]
+    ours, stock = (dict([*model.named_parameters(), *model.named_buffers()]) for model in loaded)
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+    assert ours["scale_shift_table"].dtype == torch.float32 != ours["proj_out.weight"].dtype
+
+
 def test_a_gguf_transformer_generates(mindsd, models):
     model = diffusers.WanVACETransformer3DModel.from_pretrained(models / "vace", subfolder="transformer")
     writer, kind = gguf.GGUFWriter("q8.gguf", "wan"), gguf.GGMLQuantizationType.Q8_0
@@ -259,7 +268,7 @@ def test_transformer_files_that_do_not_fit(models):
 def test_quantize_with_a_lora(mindsd, models):
     save_lora("a.safetensors", "transformer.blocks.0.attn1.to_v")
     layer = load(models / "wan", quantize="INT8", lora=["a.safetensors"]).transformer.blocks[0].attn1.to_v
-    assert type(layer.base_layer.weight).__module__.startswith("torchao")
+    assert layer.base_layer.weight.dtype == torch.int8
     torch.testing.assert_close(change(layer), UP @ DOWN)
     assert "quantize int8" in mindsd("generate", "--steps", 1, "--frames", 1, "--height", 8, "--quantize", "int8").out
 
@@ -269,9 +278,6 @@ def test_rows_change_their_loras_on_a_quantized_model(mindsd, models):
     Path("rows.csv").write_text("name,lora\nplain,\nstyled,a.safetensors\n")
     command = ("generate", "--model", models / "wan", *SMALL, "--quantize", "int8")
     result = mindsd(*command, "--prompts", "rows.csv", "--output", "out")
-    if diffusers.utils.is_peft_version("<", "0.22"):
-        assert (result.code, "need peft 0.22" in result.err, "Loading" in result.err) == (2, True, False)
-        return
     assert result.code == 0, result.out
     mindsd(*command, "--output", "styled.png", "--lora", "a.safetensors")
     assert np.array_equal(Image.open("out/styled.png"), Image.open("styled.png"))

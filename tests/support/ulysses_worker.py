@@ -16,7 +16,7 @@ from mindsd_kit import MindsdError, patch, unpatch
 from mindsd_kit.errors import OutOfMemoryError
 from mindsd_kit.models import family_of, find_modules
 from mindsd_kit.parallel import groups, plans
-from mindsd_kit.patching import quantize
+from mindsd_kit.quantization import quantize
 from tests.patching import test_companions as companions
 from tests.support import examples, families, oracle, pipelines
 

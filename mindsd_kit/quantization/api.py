@@ -1,8 +1,7 @@
-"""`quantize`: 8-bit linear layers in the blocks, through torchao."""
+"""`quantize`: 8-bit linear layers in the blocks, with the checks that come before any change."""
 
 import logging
 import re
-from typing import Any
 
 import torch
 
@@ -10,14 +9,17 @@ from mindsd_kit.errors import ArgumentError, BackendError, brief, suggest
 from mindsd_kit.models import Family, family_of, unsupported
 from mindsd_kit.patching import upstream, watching
 from mindsd_kit.patching.blocks import blocks_of, execution_device
+from mindsd_kit.quantization import products
+from mindsd_kit.quantization.linear import Linear8bit
+from mindsd_kit.quantization.model_methods import wrap_methods
+from mindsd_kit.quantization.rounding import CODE_TYPES, round_weight
 
 logger = logging.getLogger("mindsd_kit")
 
-KINDS = ("fp8", "int8")
+KINDS = tuple(CODE_TYPES)
 # Modulation scales every token, and is too small to gain. A LoRA's factors stay as they are, so that it can be changed.
 _LEFT_ALONE = re.compile(r"norm|(^|[._])mod($|[._])|modulation|adaln|emb|lora_", re.IGNORECASE)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_OLDEST_GPU = {"fp8": (8, 9), "int8": (8, 0)}
 
 
 def quantize(pipe: object, kind: str) -> None:
@@ -28,7 +30,7 @@ def quantize(pipe: object, kind: str) -> None:
 
     Args:
         pipe: a diffusers pipeline or a bare model, patched or not.
-        kind: "fp8" (NVIDIA GPUs from Ada and Hopper on) or "int8" (from Ampere on, and CPUs).
+        kind: "fp8" (NVIDIA GPUs from Ada and Hopper on) or "int8" (from Ampere on). A CPU runs both, slowly.
     """
     if not isinstance(kind, str) or kind.strip().lower() not in KINDS:
         raise ArgumentError(f"kind={brief(kind)} is not known; {suggest(kind, KINDS)}")
@@ -42,14 +44,10 @@ def quantize(pipe: object, kind: str) -> None:
         _check_weights(model, layers)
         for device in {execution_device(model, layer) for layer in layers.values()}:
             check_device(kind, device)
-    try:
-        from torchao import quantization
-    except ImportError as error:
-        raise BackendError(f"quantize needs torchao ({error}); run `pip install 'mindsd-kit[quantize]'`") from None
-
     for model, layers in chosen.items():
         for layer in layers.values():
-            quantization.quantize_(layer, _config(quantization, kind, layer.weight.dtype))
+            Linear8bit.convert(layer, round_weight(layer.weight, CODE_TYPES[kind]))
+        wrap_methods(model)
         logger.info("quantised %d linear layers of %s to %s", len(layers), type(model).__name__, kind)
 
 
@@ -58,13 +56,10 @@ def check_device(kind: str, device: torch.device) -> None:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device.type == "cpu" and accelerator is not None and accelerator.type in ("cuda", "npu"):
         device = accelerator
-    is_nvidia = device.type == "cuda" and torch.version.hip is None
-    if is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_GPU[kind]:
-        return
-    if device.type != "cpu" or kind != "int8":
-        needs = "an NVIDIA GPU of compute capability {}.{} or more".format(*_OLDEST_GPU[kind])
-        fix = "; use int8, or leave them as they are" if kind == "fp8" else ", or a CPU; leave them as they are"
-        raise BackendError(f"{kind} weights cannot run on {device}: they need {needs}{fix}")
+    if not products.runs_on(device, CODE_TYPES[kind]):
+        needs = "an NVIDIA GPU of compute capability {}.{} or more".format(*products.OLDEST_GPU[CODE_TYPES[kind]])
+        fix = "use int8, or leave them as they are" if kind == "fp8" else "leave them as they are"
+        raise BackendError(f"{kind} weights cannot run on {device}: they need {needs}, or a CPU; {fix}")
 
 
 def _linear_layers(model: torch.nn.Module, family: Family) -> dict[str, torch.nn.Linear]:
@@ -73,6 +68,7 @@ def _linear_layers(model: torch.nn.Module, family: Family) -> dict[str, torch.nn
         for block in blocks_of(model, family)
         for name, module in block.named_modules()
         if isinstance(module, torch.nn.Linear) and not _LEFT_ALONE.search(name)
+        if type(module).forward in (torch.nn.Linear.forward, Linear8bit.forward)  # Any other would be lost.
     }
     return {name: module for name, module in model.named_modules() if module in inside}
 
@@ -88,11 +84,3 @@ def _check_weights(model: torch.nn.Module, layers: dict[str, torch.nn.Linear]) -
             raise ArgumentError(
                 f"{name} of {model_name} is quantised or sharded already; load it afresh to change that"
             )
-
-
-def _config(quantization: Any, kind: str, dtype: torch.dtype) -> Any:
-    # torchao would otherwise change inductor's settings for the whole process.
-    if kind == "int8":
-        return quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    scales = quantization.PerRow() if dtype == torch.bfloat16 else quantization.PerTensor()  # Rows need bfloat16.
-    return quantization.Float8DynamicActivationFloat8WeightConfig(granularity=scales, set_inductor_config=False)
