@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, InstanceOf
 from mindsd_kit.config.checked import Checked
 from mindsd_kit.errors import ArgumentError, MindsdError
 from mindsd_kit.generation.io.encoding import SUFFIXES
+from mindsd_kit.generation.io.output_files import can_encode
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.spec import MAX_FRAMES, MAX_GUIDANCE, MAX_SEED, MAX_SIDE, MAX_STEPS
 
@@ -30,7 +31,9 @@ def _not_boolean(value: object) -> object:
 
 def _file_name(value: object) -> str:
     name = str(value).strip() if type(value) in (str, int) else ""
-    if not re.fullmatch(r"[^./\\\x00-\x1f\x7f][^/\\\x00-\x1f\x7f]*", name) or len(name.encode(errors="replace")) > 200:
+    if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", name) or not can_encode(name):
+        raise ValueError("it has a character that file names here cannot hold; remove that")
+    if not re.fullmatch(r"[^./\\][^/\\]*", name) or len(name.encode()) > 200:
         raise ValueError("write a file's name of at most 200 bytes, without a folder or a leading dot")
     return name
 

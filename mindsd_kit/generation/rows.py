@@ -10,6 +10,7 @@ from typing import Any
 from mindsd_kit.config.checked import BadKey, clean_key, unknown_key
 from mindsd_kit.errors import ArgumentError, brief
 from mindsd_kit.generation.io import media
+from mindsd_kit.generation.io.output_files import can_encode
 from mindsd_kit.generation.io.prompts_file import MAX_ROWS, read_lines
 from mindsd_kit.generation.io.prompts_table import NOTES
 from mindsd_kit.generation.request import ALIASES, INPUTS, SETTINGS, Problems, Request
@@ -78,6 +79,8 @@ def _clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, objec
         # Exported tables write an empty cell as null or "". An empty negative prompt does mean something.
         if value is None or (isinstance(value, str) and not value.strip() and key != "negative_prompt"):
             continue
+        if key in (*INPUTS, "lora") and not all(map(can_encode, map(str, value if type(value) is list else [value]))):
+            raise BadKey((key,), f"{brief(value)} has a character that file names here cannot hold; remove it")
         if key == "lora":
             texts: list[Any] = value if type(value) is list else [value]
             if not all(isinstance(text, str) for text in texts):

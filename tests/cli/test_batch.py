@@ -1,7 +1,7 @@
 import errno
 import json
 import os
-import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from mindsd_kit import MindsdError
@@ -18,9 +19,13 @@ from mindsd_kit.generation.batch import fingerprints, results
 from mindsd_kit.generation.batch.folder import BatchFolder
 from mindsd_kit.generation.io import encoding, output_files
 from mindsd_kit.generation.request import Request
+from mindsd_kit.loading import factories
+from mindsd_kit.loading.identity import checkpoint_digest
+from mindsd_kit.loading.resolve import resolve
 from mindsd_kit.loading.spec import ModelSpec
 from tests.support import checkpoints, pipelines
 from tests.support.commands import last_flag_wins
+from tests.support.disk import full_disk
 from tests.support.marks import needs_ulysses
 
 SMALL = ("--steps", 1, "--frames", 1, "--height", 16, "--width", 16, "--device", "cpu")
@@ -192,6 +197,67 @@ def test_a_crash_between_the_steps_of_saving_a_row(mindsd, made, monkeypatch, ow
     assert_complete(COLOURS)
 
 
+def test_an_overwrite_that_is_killed_leaves_no_old_file_under_a_name(mindsd, made, monkeypatch):
+    write_rows(*({"prompt": "red", "name": name} for name in "abc"))
+    mindsd(*BATCH)
+    old = contents()
+    write_rows(*({"prompt": "blue", "name": name} for name in "abc"))
+
+    def die_in_the_second_row(*given, encode=encoding.encode):
+        if len(made) == 5:
+            raise Killed
+        encode(*given)
+
+    monkeypatch.setattr(encoding, "encode", die_in_the_second_row)
+    with pytest.raises(Killed):
+        mindsd(*BATCH, "--overwrite")
+    assert list(contents()) == ["a.png"]
+    assert Path("out/.mindsd/c.png.old").read_bytes() == old["c.png"]
+    assert mindsd(*BATCH, "--resume").code == 0
+    assert_complete(["blue"] * 3)
+    assert {name: b'"blue"' in data for name, data in contents().items()} == dict.fromkeys(old, True)
+
+
+@pytest.mark.parametrize("flags", [("--model", "wan"), ("--pipeline", "my:build")])
+def test_rows_are_made_again_after_the_weights_changed(mindsd, made, monkeypatch, flags):
+    pipe = pipelines.complete_wan()
+    monkeypatch.setattr(factories, "build", lambda _: pipe)
+    write_rows("a cat")
+
+    def resume_with(bias, *more):
+        torch.nn.init.constant_(pipe.transformer.blocks[1].attn1.to_q.bias, bias)
+        pipe.save_pretrained("wan")
+        return mindsd(*BATCH, *flags, "--resume", *more).err
+
+    resume_with(0)
+    first = records()
+    assert "weights or configs have changed" in resume_with(1)
+    assert (len(made), records("superseded")) == (2, first)
+    assert "1 of the finished rows ran in float32, and this run is in bfloat16" in resume_with(0, "--dtype", "bf16")
+    assert (len(made), records()) == (2, first)
+
+
+def test_what_identifies_a_checkpoint(tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--a--wan/snapshots" / ("0" * 40)
+    (pipe := pipelines.complete_wan()).save_pretrained(snapshot)
+    resolved = resolve(ModelSpec(str(snapshot)))
+    first = checkpoint_digest(resolved)
+
+    pipe.transformer.save_pretrained(snapshot / "transformer", variant="fp16")
+    shutil.rmtree(snapshot / "vae")
+    pipe.vae.save_pretrained(snapshot / "vae", safe_serialization=False, max_shard_size="20KB")
+    assert checkpoint_digest(resolved) == first
+
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    resolved.checkpoint.parts = {name: part._replace(repo="a/wan") for name, part in resolved.checkpoint.parts.items()}
+    assert checkpoint_digest(resolved) == first
+
+    type(pipe.scheduler).from_config(pipe.scheduler.config, num_train_timesteps=9).save_config(snapshot / "scheduler")
+    assert checkpoint_digest(resolved) != first
+
+
 def test_a_full_disk(mindsd, made, monkeypatch):
     def no_room_for_the_second(frames, staged, *rest, encode=encoding.encode):
         encode(frames, staged, *rest)
@@ -205,12 +271,8 @@ def test_a_full_disk(mindsd, made, monkeypatch):
 
     # Now the system itself refuses the write, in the middle of a record.
     kept = sum(len(line) for line in Path("out/results.jsonl").read_bytes().splitlines(True) if b'"done"' in line)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (kept + 100, limits[1]))
-    try:
+    with full_disk(kept + 100):
         result = mindsd(*BATCH, "--resume")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert result.code == 2
     assert "make room" in result.err
     assert ([record["prompt"] for record in records()], len(os.listdir("out"))) == (["red", "blue"], 3)
@@ -293,7 +355,7 @@ def launch(root, *arguments, processes=1):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_kill_9(mindsd, made, pytestconfig):
     Path("fault.json").write_text('{"pass": 3, "kill": true}')
     assert launch(pytestconfig.rootpath, *BATCH, *FAILING, "--frames", 3).returncode == -signal.SIGKILL

@@ -13,8 +13,8 @@ from PIL import Image
 from mindsd_kit import MindsdError, compare, load_config, patch, tune
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.evaluate.tune.calls import in_order_of_use
-from mindsd_kit.evaluate.tune.fingerprints import digest
 from mindsd_kit.generation.pipeline_call import PipelineCall
+from mindsd_kit.loading.identity import digest
 from tests.support import pipelines
 from tests.support.demo_clips import SMALL, SPARSE, count_work_as_time, demo
 

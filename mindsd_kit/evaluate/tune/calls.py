@@ -8,8 +8,8 @@ import torch
 
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief
 from mindsd_kit.evaluate.spacing import spread
-from mindsd_kit.evaluate.tune.fingerprints import digest
 from mindsd_kit.generation.pipeline_call import PipelineCall
+from mindsd_kit.loading.identity import digest
 
 MOST_CALLS = 12
 

@@ -13,15 +13,19 @@ from mindsd_kit.evaluate import fidelity
 from mindsd_kit.evaluate.runner import Runner, refuse_parallelism
 from mindsd_kit.evaluate.timing import without_warnings
 from mindsd_kit.evaluate.tune.calls import in_order_of_use, name_of, read_calls
-from mindsd_kit.evaluate.tune.fingerprints import config_digest, digest, pipeline_digest
 from mindsd_kit.evaluate.tune.result import Tuning, explain
 from mindsd_kit.evaluate.tune.search import MAX_BUDGET, MIN_BUDGET, Search, search_calls
 from mindsd_kit.evaluate.tune.space import Point
 from mindsd_kit.evaluate.tune.state import MACHINE, MODEL, State
 from mindsd_kit.evaluate.tune.trials import Trials, find_space
 from mindsd_kit.generation.io.output_files import as_path
+from mindsd_kit.loading.identity import digest, pipeline_digest
 
 MAX_PSNR = 100
+_FIRST_KEYS = {
+    *("version", "method", "options", "sparsity", "max_error", "min_tokens", "backend", "strict", "rules", "cache"),
+    *("dense_first_steps", "dense_last_steps", "dense_first_layers", "ulysses"),
+}
 
 logger = logging.getLogger("mindsd_kit")
 
@@ -93,7 +97,7 @@ def run_tuning(
         identity = {
             MODEL: pipeline_digest(runner.pipe),
             "prompts or their settings": digest([*map(name_of, calls)]),
-            "config": config_digest(base),
+            "config": _config_digest(base),
             MACHINE: digest(runner.environment()),
         }
         state = State(folder, identity, target, reproduces)
@@ -112,3 +116,9 @@ def run_tuning(
         _trials=tuple(search.trials),
         _winner=winner,
     )
+
+
+def _config_digest(config: Config) -> str:
+    """A key that came after 0.1.0 counts only where it is set, so that a state of that release is recognised."""
+    keys, defaults = config.to_dict(), Config().to_dict()
+    return digest({key: value for key, value in keys.items() if key in _FIRST_KEYS or value != defaults[key]})

@@ -1,7 +1,8 @@
 """The `--output` folder of a batch, which a crash at any moment leaves fit to resume.
 
 A row's file is staged whole, then recorded, then given its name. So a named file always has its record, and a record
-without its file is completed from the staged one.
+without its file is completed from the staged one. With `--overwrite`, the files of an earlier run are set aside first,
+and each is deleted when its row has a new one.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from mindsd_kit.generation.batch.results import DONE, FAILED, Record
 from mindsd_kit.generation.io import encoding, output_files
 from mindsd_kit.generation.request import Request
 
-_STAGED = ".part"
+_STAGED, _SET_ASIDE = ".part", ".old"
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,27 @@ class Row:
     request: Request
     fingerprint: str
     stem: str = ""  # of its file; a plan chooses it
+    weights: str | None = None  # identifies the model that will make it
+
+    @property
+    def wanted_stem(self) -> str:
+        return (self.request.name or "").removesuffix(self.request.suffix) or f"{self.number:04}-{self.fingerprint[:8]}"
 
     def record(self, status: str, **details: object) -> Record:
         request = {key: value for key, value in self.request.settings().items() if value is not None}
         request |= {key: str(path) for key, path in request.items() if isinstance(path, Path)}
         request |= {"lora": list(map(str, self.request.lora))} if self.request.lora is not None else {}
         place = {"row": self.number, "line": self.request.line}
-        return {**place, "status": status, **request, **details, "fingerprint": self.fingerprint}
+        identity = {"fingerprint": self.fingerprint, "weights": self.weights}
+        return {**place, "status": status, **request, **details, **identity}
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchPlan:
     pending: list[Row]
     finished: list[Record]
     superseded: list[Record]  # finished once, but no row asks for them now
-    changed: list[Row]  # the pending rows that stand where another was finished
+    changed: list[Row]  # the pending rows whose place had a finished row
 
 
 class BatchFolder:
@@ -85,33 +92,38 @@ class BatchFolder:
             with contextlib.suppress(OSError):  # What is still staged is for the next run.
                 self._staging.rmdir()
 
-    def plan(self, rows: Sequence[Row]) -> Plan:
+    def plan(self, rows: Sequence[Row], weights: str | None) -> BatchPlan:
         """Rows are matched by content, so those that only moved stay finished."""
         with self._explained():
             current = results.read(self.results_file) if self._resume else []
             older = results.read(self._superseded_file) if self._resume else []
             by_name = {record["output"]: record for record in (*older, *current) if record["status"] == DONE}
             self._settle_staged(by_name)
-            made = defaultdict(list)
+            made, superseded = defaultdict(list), []
             for record in sorted(filter(self._is_intact, by_name.values()), key=lambda record: -record["row"]):
-                made[record["fingerprint"]].append(record)
-        kept = {Path(record["output"]).stem.casefold() for records in made.values() for record in records}
+                if record.get("weights", weights) == weights:  # Those of 0.1.0 do not say, and are kept.
+                    made[record["fingerprint"]].append(record)
+                else:
+                    superseded.append(record)
+        taken = {_stem(record) for record in itertools.chain(superseded, *made.values())}
         pending, finished = [], []
         for row in rows:
             if made[row.fingerprint]:
                 finished.append({**made[row.fingerprint].pop(), "row": row.number, "line": row.request.line})
             else:
-                pending.append(replace(row, stem=self._free_stem(row, kept)))
-                kept.add(pending[-1].stem.casefold())
-        superseded = sorted(itertools.chain(*made.values()), key=lambda record: record["output"])
+                pending.append(replace(row, stem=self._free_stem(row, taken), weights=weights))
+                taken.add(pending[-1].stem.casefold())
+        superseded = sorted(itertools.chain(superseded, *made.values()), key=lambda record: record["output"])
         vacated = {record["row"] for record in superseded}
         # A row that has failed may have taken the process with it, so it does not go first.
         failed = {record["fingerprint"] for record in current if record["status"] == FAILED}
         pending.sort(key=lambda row: row.fingerprint in failed)
-        return Plan(pending, finished, superseded, [row for row in pending if row.number in vacated])
+        return BatchPlan(pending, finished, superseded, [row for row in pending if row.number in vacated])
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: BatchPlan) -> None:
         with self._explained():
+            if self._overwrite:
+                self._set_aside(plan.pending)
             # At every moment, each record is in at least one of the two files.
             if plan.superseded:
                 self._replace(self._superseded_file, [*plan.superseded, *plan.finished])
@@ -130,7 +142,7 @@ class BatchFolder:
             output_files.sync(staged)
             record = row.record(DONE, **details, output=target.name, bytes=staged.stat().st_size)
             self._append(record)
-            output_files.publish(staged, target, self._overwrite)
+            self._publish(staged, target)
         except (OSError, ArgumentError) as error:
             with contextlib.suppress(OSError):
                 staged.unlink()
@@ -153,22 +165,34 @@ class BatchFolder:
                 self._replace(self.results_file, records)
         return records
 
-    def _free_stem(self, row: Row, kept: set[str]) -> str:
+    def _free_stem(self, row: Row, taken: set[str]) -> str:
         def is_free(stem: str) -> bool:
-            exists = any(
-                os.path.lexists(self.path / (stem + end)) for end in (*encoding.SUFFIXES, row.request.suffix or ".mp4")
-            )
-            return stem.casefold() not in kept and (self._overwrite or not exists)
+            files = (self.path / (stem + end) for end in (*encoding.SUFFIXES, row.request.suffix or ".mp4"))
+            return stem.casefold() not in taken and (self._overwrite or not any(map(os.path.lexists, files)))
 
-        first = (row.request.name or "").removesuffix(row.request.suffix) or f"{row.number:04}-{row.fingerprint[:8]}"
-        return next(filter(is_free, itertools.chain([first], (f"{first}-{count}" for count in itertools.count(2)))))
+        numbered = (f"{row.wanted_stem}-{count}" for count in itertools.count(2))
+        return next(filter(is_free, itertools.chain([row.wanted_stem], numbered)))
+
+    def _set_aside(self, rows: Sequence[Row]) -> None:
+        """Frees the rows' names, so that an earlier result cannot pass for a new one if this run ends early."""
+        stems = {row.stem.casefold() for row in rows}
+        inputs = {path.resolve() for row in rows for path in row.request.settings().values() if isinstance(path, Path)}
+        for record in results.read(self.results_file, strict=False) + results.read(self._superseded_file, strict=False):
+            if record["status"] == DONE and _stem(record) in stems:
+                file = self.path / record["output"]
+                if file.is_file() and file.resolve() not in inputs:
+                    file.replace(self._staging / (file.name + _SET_ASIDE))
+
+    def _publish(self, staged: Path, target: Path) -> None:
+        output_files.publish(staged, target, self._overwrite)
+        (self._staging / (target.name + _SET_ASIDE)).unlink(missing_ok=True)
 
     def _settle_staged(self, recorded: dict[str, Record]) -> None:
         for staged in list(self._staging.glob(f"*{_STAGED}")):
             record, target = recorded.get(staged.stem), self.path / staged.stem
-            is_whole = record is not None and record["bytes"] == staged.stat().st_size
-            if is_whole and (self._overwrite or not os.path.lexists(target)):
-                staged.replace(target)
+            if record is not None and record["bytes"] == staged.stat().st_size:
+                with contextlib.suppress(FileExistsError):
+                    self._publish(staged, target)
             staged.unlink(missing_ok=True)
 
     def _is_intact(self, record: Record) -> bool:
@@ -191,3 +215,7 @@ class BatchFolder:
                 f"--output {self.path} cannot be written: {error.strerror or error}; "
                 "make room or choose another place. --resume keeps the rows that are finished"
             ) from None
+
+
+def _stem(record: Record) -> str:
+    return Path(record["output"]).stem.casefold()

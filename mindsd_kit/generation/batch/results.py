@@ -20,19 +20,20 @@ _REQUIRED = {
 }
 
 
-def read(path: Path) -> list[Record]:
-    """No file has no records. A last line that a crash cut short is left out."""
+def read(path: Path, strict: bool = True) -> list[Record]:
+    """A last line that a crash cut short is left out. Unless `strict`, so is any other line that is no record."""
     records = []
-    if path.exists():
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    if not line.strip() or not line.endswith(b"\n"):
-                        continue
-                    record = None
-                records.append(_checked(record, f"{path}:{number}"))
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True) if path.exists() else (), 1):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            if not line.strip() or not line.endswith(b"\n"):
+                continue
+            record = None
+        if (problem := _problem(record)) is None:
+            records.append(record)
+        elif strict:
+            raise ArgumentError(f"{path}:{number}: {problem}")
     return records
 
 
@@ -66,12 +67,12 @@ def _encode(record: Record) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
-def _checked(record: Any, place: str) -> Record:
+def _problem(record: Any) -> str | None:
     version = record.get("version") if isinstance(record, dict) else None
     if isinstance(version, int) and version > VERSION:
-        raise ArgumentError(f"{place}: version {version} is newer than this release reads; upgrade mindsd-kit")
+        return f"version {version} is newer than this release reads; upgrade mindsd-kit"
     required = _REQUIRED.get(str(record.get("status"))) if version == VERSION else None
     is_whole = required is not None and all(isinstance(record.get(key), kind) for key, kind in required.items())
     if not is_whole or (record["status"] == DONE and os.path.basename(record["output"]) != record["output"]):
-        raise ArgumentError(f"{place}: not a record of mindsd generate; delete the line, or choose another --output")
-    return record
+        return "not a record of mindsd generate; delete the line, or choose another --output"
+    return None

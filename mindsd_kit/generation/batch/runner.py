@@ -2,16 +2,19 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from mindsd_kit.errors import MindsdError, OutOfMemoryError
 from mindsd_kit.generation.batch import fingerprints
-from mindsd_kit.generation.batch.folder import BatchFolder, Plan, Row
+from mindsd_kit.generation.batch.folder import BatchFolder, BatchPlan, Row
 from mindsd_kit.generation.batch.results import DONE, Record
 from mindsd_kit.generation.request import Request
 from mindsd_kit.generation.session import Session
 from mindsd_kit.loading.devices import free_memory
+from mindsd_kit.loading.identity import checkpoint_digest
 from mindsd_kit.loading.ranks import Team
+from mindsd_kit.loading.resolve import ResolvedSpec
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -38,15 +41,17 @@ def run(
     team = Team(session.config)
     with contextlib.ExitStack() as stack:
 
-        def open_folder() -> Plan:
-            stack.enter_context(folder.held())
-            plan = folder.plan(rows)
-            _announce(plan)
-            return plan
+        def make_plan() -> BatchPlan:
+            return folder.plan(rows, checkpoint_digest(session.resolved))
 
-        plan = team.on_first(open_folder)
-        if plan.pending:
+        team.on_first(lambda: stack.enter_context(folder.held()))
+        if (plan := team.on_first(make_plan)).pending:
             pipeline = session.load([row.request for row in plan.pending])
+            if session.resolved.spec.model is not None:  # Its files may only now have been downloaded.
+                plan = team.on_first(make_plan)
+        if team.rank == 0:
+            _announce(plan)
+            _warn_of_other_precisions(plan.finished, session.resolved)
         team.on_first(lambda: folder.begin(plan))  # Only now, so that a model that fails to load costs no record.
         if share := plan.pending[team.group :: team.groups]:
             if hasattr(pipeline, "set_progress_bar_config"):
@@ -59,12 +64,38 @@ def run(
         return (folder.finish(), len(plan.finished)) if team.rank == 0 else None
 
 
-def _announce(plan: Plan) -> None:
+def _announce(plan: BatchPlan) -> None:
     if plan.finished or plan.superseded:
         logger.info(f"Resuming: {len(plan.finished)} finished, {len(plan.pending)} to go")
     if plan.changed:
-        labels = ", ".join(row.request.label for row in plan.changed[:20]) + ", ..." * (len(plan.changed) > 20)
-        logger.info(f"Changed by an edit or a flag, and so made again: {labels}. The earlier files stay")
+        earlier = {record["fingerprint"] for record in plan.superseded}
+        is_new_model = any(row.fingerprint in earlier for row in plan.changed)
+        cause = "The model's weights or configs have changed" if is_new_model else "Changed by an edit or a flag"
+        logger.info(f"{cause}, and so made again: {_labels(plan.changed)}. The earlier files stay")
+    if renamed := [row for row in plan.pending if row.stem != row.wanted_stem]:
+        logger.info(f"The name is taken, so the new file's name gains a number: {_labels(renamed)}")
+
+
+def _warn_of_other_precisions(finished: Sequence[Record], resolved: ResolvedSpec) -> None:
+    spec, dtype = resolved.spec, resolved.dtypes["default"]
+    if spec.pipeline is not None and spec.dtype.lower() == "auto":  # The user's own pipeline keeps its dtypes.
+        dtype = getattr(getattr(resolved.checkpoint.pipeline, "transformer", None), "dtype", dtype)
+    now = _precision(str(dtype).removeprefix("torch."), spec.quantize)
+    known = (record for record in finished if "dtype" in record)
+    kept = Counter(_precision(record["dtype"], record.get("settings", {}).get("quantize")) for record in known)
+    for precision in sorted(kept.keys() - {now}):
+        logger.warning(
+            f"{kept[precision]} of the finished rows ran in {precision}, and this run is in {now}; "
+            "they are kept, and --overwrite in place of --resume makes them again"
+        )
+
+
+def _precision(dtype: str, quantize: str | None) -> str:
+    return f"{dtype} with --quantize {quantize.lower()}" if quantize else dtype
+
+
+def _labels(rows: Sequence[Row]) -> str:
+    return ", ".join(row.request.label for row in rows[:20]) + ", ..." * (len(rows) > 20)
 
 
 def _outcome(record: Record, folder: BatchFolder) -> str:

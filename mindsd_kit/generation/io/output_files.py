@@ -20,17 +20,17 @@ def as_path(name: str, value: object) -> Path:
 
 
 def can_encode(name: str) -> bool:
-    """Whether this system can store the name. One that runs in an ASCII locale refuses most letters."""
+    """Whether a file can have the name. In an ASCII locale, most letters cannot be encoded."""
     try:
         os.fsencode(name)
     except UnicodeError:
         return False
-    return True
+    return "\0" not in name
 
 
 def check_writable(path: Path, overwrite: bool, name: str = "path", switch: str = "overwrite=True") -> None:
     """Raise unless a file could be written. `name` and `switch` are the caller's words for the two arguments."""
-    if "\0" in str(path) or not can_encode(str(path)):
+    if not can_encode(str(path)):
         raise ArgumentError(f"{name} {brief(str(path))} has a character that file names here cannot hold; remove it")
     try:
         if not path.parent.is_dir():
