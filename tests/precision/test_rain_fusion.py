@@ -30,7 +30,9 @@ def test_acceptance_case(layout, kept):
     q, k, v = oracle.random_qkv(1, 3, 4096, size=128, dtype=torch.float16)
     mask = oracle.random_blocks(q, k, kept=kept)
     out, _ = rain_fusion(q, k, v, mask, layout)
-    expected = in_layout(oracle.attention(q, k, v, oracle.token_mask(mask, (128, 128), 4096, 4096))[0], layout)
+    by_block = zip(q.split(128, dim=2), mask.split(1, dim=2), strict=True)  # All logits at once would take gigabytes.
+    exact = [oracle.attention(rows, k, v, oracle.token_mask(row, (128, 128), 128, 4096))[0] for rows, row in by_block]
+    expected = in_layout(torch.cat(exact, dim=2), layout)
     difference = (out - expected).abs()
     assert ((difference <= 1e-3) | (difference <= 1e-3 * expected.abs())).double().mean() >= 0.999
     assert difference.max() < 0.1
