@@ -40,16 +40,15 @@ def compare(
     with libraries_print_to_stderr():
         from mindsd_kit.cli.loading import load_runner
         from mindsd_kit.evaluate.compare.comparing import named_configs, run_comparison
-        from mindsd_kit.evaluate.runner import refuse_parallelism
         from mindsd_kit.generation.session import Session
 
-        configs = named_configs(config or ["balanced"])
-        if compiled:
-            configs = {name: load_config(each, compile=True) for name, each in configs.items()}
         session = Session(spec, "dense")
         session.check([request])
+        # Only the step cache can speed up a model of no known family.
+        configs = named_configs(config or ["balanced" if session.resolved.checkpoint.has_family else "turbo"])
+        if compiled:
+            configs = {name: load_config(each, compile=True) for name, each in configs.items()}
         for each_config in configs.values():
-            refuse_parallelism(each_config)
             session.resolved.check_config(each_config)
         call = session.prepare(request)
         results = run_comparison(

@@ -25,7 +25,9 @@ from mindsd_kit.loading.spec import (
 if TYPE_CHECKING:
     from mindsd_kit.generation.request import Request
 
-ConfigName = Annotated[str, Option(help="turbo, quality, balanced, fast, rainfusion, dense, or a YAML file.")]
+ConfigName = Annotated[
+    str | None, Option(help="turbo, quality, balanced (the default), fast, rainfusion, dense, or a YAML file.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 Compile = Annotated[bool, Option("--compile", help="Compile the model's blocks. The first step is slow.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]

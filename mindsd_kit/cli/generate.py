@@ -1,5 +1,8 @@
 """`mindsd generate`."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,11 +15,12 @@ from mindsd_kit.evaluate.wording import counted
 from mindsd_kit.loading.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from mindsd_kit.config import Config
     from mindsd_kit.generation.batch.folder import BatchFolder
     from mindsd_kit.generation.request import Request
+    from mindsd_kit.generation.session import Session
 
 _MAX_FAILURES_SHOWN = 10
+_Opener = Callable[[], contextlib.AbstractContextManager["Session"]]
 
 
 @flags.with_pipeline_flags
@@ -24,7 +28,7 @@ def generate(
     spec: ModelSpec,
     requests: "list[Request]",
     prompts: flags.Prompts = None,
-    config: flags.ConfigName = "balanced",
+    config: flags.ConfigName = None,
     output: Annotated[
         Path | None,
         Option(help="An .mp4, .gif, .webp, .png or .jpg file; for a batch, a folder. Default: mindsd-N.mp4 or .png."),
@@ -46,48 +50,52 @@ def generate(
     With --prompts or a repeated --seed, it runs a batch, and exits with 1 if a row failed.
     """
     # Each check comes before the slow imports and loading that it does not need.
-    from mindsd_kit.config import load_config
+    from mindsd_kit.config.loading import DEFAULT_PRESET, load_config
     from mindsd_kit.generation.batch.folder import BatchFolder
     from mindsd_kit.generation.rows import read_requests
 
     overrides = {"ulysses": ulysses, "guidance_parallel": guidance_parallel, "compile": compiled}
-    settings = load_config(config, **{key: value for key, value in overrides.items() if value})
+    overrides = {key: value for key, value in overrides.items() if value}
+    load_config(config, **overrides)
+    opened = functools.partial(_opened, spec, config, overrides)
     is_batch = prompts is not None or len(requests) > 1
     if resume and not is_batch:
         raise ArgumentError("--resume goes on with a batch; add --prompts FILE, or leave it out")
     if not is_batch:
-        _generate_one(spec, requests, settings, output, video_quality, overwrite, as_json)
+        _generate_one(opened, requests, output, video_quality, overwrite, as_json)
         return
     if output is None and (prompts is not None or resume):
         raise ArgumentError("this batch needs a folder for its results; add --output out/")
     folder = BatchFolder(output or outputs.unused_name(""), resume, overwrite, video_quality)
-    _generate_rows(spec, read_requests(requests, prompts), settings, config, folder, as_json)
+    _generate_rows(opened, read_requests(requests, prompts), config or DEFAULT_PRESET, folder, as_json)
+
+
+@contextlib.contextmanager
+def _opened(spec: ModelSpec, config: str | None, overrides: dict[str, Any]) -> "Iterator[Session]":
+    with libraries_print_to_stderr():
+        from mindsd_kit.generation.session import Session
+        from mindsd_kit.loading import ranks
+
+        with ranks.shut_down_after(), Session(spec, config, **overrides) as session:
+            yield session
 
 
 def _generate_one(
-    spec: ModelSpec,
-    requests: "list[Request]",
-    config: "Config",
-    output: Path | None,
-    quality: int | None,
-    overwrite: bool,
-    as_json: bool,
+    opened: _Opener, requests: "list[Request]", output: Path | None, quality: int | None, overwrite: bool, as_json: bool
 ) -> None:
     from mindsd_kit.generation.io import encoding
     from mindsd_kit.generation.rows import read_requests
 
     outputs.check(output, encoding.SUFFIXES, overwrite)
     [request] = read_requests(requests)
-    with libraries_print_to_stderr():
-        from mindsd_kit.generation.session import Session
+    with opened() as session:
         from mindsd_kit.loading import ranks
 
-        with ranks.shut_down_after(), Session(spec, config) as session:
-            ranks.check_all_share_one(config)
-            session.check([request])
-            session.check_formats([request], [output.suffix if output else ""], quality)
-            say(_settings_line(session.prepare(request).settings))
-            result = session.generate(request)
+        ranks.check_all_share_one(session.config)
+        session.check([request])
+        session.check_formats([request], [output.suffix if output else ""], quality)
+        say(_settings_line(session.prepare(request).settings))
+        result = session.generate(request)
     if not ranks.is_first():
         return
 
@@ -106,19 +114,14 @@ def _settings_line(settings: dict[str, Any]) -> str:
 
 
 def _generate_rows(
-    spec: ModelSpec, requests: "list[Request]", settings: "Config", config: str, folder: "BatchFolder", as_json: bool
+    opened: _Opener, requests: "list[Request]", config: str, folder: "BatchFolder", as_json: bool
 ) -> None:
-    from mindsd_kit.generation.batch import results
-
     folder.check()
-    with libraries_print_to_stderr():
+    with opened() as session:
         from mindsd_kit.cli.progress import Progress
-        from mindsd_kit.generation.batch import runner
-        from mindsd_kit.generation.session import Session
-        from mindsd_kit.loading import ranks
+        from mindsd_kit.generation.batch import results, runner
 
-        with ranks.shut_down_after(), Session(spec, settings) as session:
-            outcome = runner.run(session, runner.rows_of(session, requests, config, folder), folder, Progress)
+        outcome = runner.run(session, runner.rows_of(session, requests, config, folder), folder, Progress)
     if outcome is None:
         return
 

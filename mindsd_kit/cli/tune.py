@@ -49,7 +49,9 @@ def tune(
         from mindsd_kit.generation.session import Session
 
         check_request(psnr, budget, base)
-        session = Session(spec, base)
+        session = Session(spec, "dense")
+        if session.resolved.checkpoint.has_family:  # Otherwise only the cache is searched.
+            session.resolved.check_config(base)
         session.check(requests)
         if len(requests) > MOST_CALLS:
             say(f"Drawing on {MOST_CALLS} of the {len(requests)} rows, spread over the file")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler, WanTransformer3DModel
 from diffusers.pipelines.wan.pipeline_output import WanPipelineOutput
@@ -68,9 +69,9 @@ class DemoPipeline(DiffusionPipeline):
         return WanPipelineOutput(frames=VideoProcessor().postprocess_video(clip, output_type))
 
 
-def _even_sigmas(steps: int) -> list[float]:
+def _even_sigmas(steps: int) -> np.ndarray:
     # Training never saw pure noise, so the first step starts just below it.
-    return [0.95 * (steps - index) / steps for index in range(steps)]
+    return 0.95 * np.arange(steps, 0, -1) / steps
 
 
 def _word_indices(prompt: str, generator: torch.Generator | None) -> torch.Tensor:

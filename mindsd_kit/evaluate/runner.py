@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mindsd_kit.attributes import overridden
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, ConfigError, UnsupportedModelError
 from mindsd_kit.evaluate.environment import environment
 from mindsd_kit.evaluate.pass_times import Kind, Passes
 from mindsd_kit.generation.pipeline_call import PipelineCall, pixels_of, seeded
-from mindsd_kit.models import family_of, unsupported
+from mindsd_kit.models import is_denoiser, unsupported
 from mindsd_kit.parallel import groups
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.api import patch, set_aside
@@ -56,7 +57,8 @@ class Runner:
             raise UnsupportedModelError(f"pipe must be a whole diffusers pipeline, not {type(pipe).__name__}")
         refuse_several_processes()
         self.pipe, self._guard = pipe, guard
-        self._called = list(dict.fromkeys(part for part in parts.values() if family_of(upstream.uncompiled(part))))
+        denoisers = (part for name, part in parts.items() if is_denoiser(name, upstream.uncompiled(part)))
+        self._called = list(dict.fromkeys(denoisers))
         self._activity: Counter[Hashable] = Counter()  # of the patch that is in place
         self._has_own_cache = False
         self.models: list[Any] = list(dict.fromkeys(map(upstream.uncompiled, self._called)))
@@ -104,7 +106,7 @@ class Runner:
                 raise _Enough
             return around(forward)
 
-        with contextlib.suppress(_Enough), _attribute(self.pipe, upstream.PROGRESS_BAR, {"disable": True}):
+        with contextlib.suppress(_Enough), overridden(self.pipe, upstream.PROGRESS_BAR, {"disable": True}):
             self._run(call, counted, times)
         return times.passes
 
@@ -153,18 +155,6 @@ def refuse_parallelism(config: Config) -> None:
 
 def _shapes(value: object) -> Hashable:
     return tuple(map(_shapes, value)) if isinstance(value, list | tuple) else getattr(value, "shape", None)
-
-
-@contextlib.contextmanager
-def _attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    try:
-        attributes[name] = value
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(before)
 
 
 def require_finite(generation: TimedRun, which: str) -> TimedRun:

@@ -18,7 +18,6 @@ from mindsd_kit.loading import skeleton
 from mindsd_kit.loading.pipelines import Parameters, is_modular, sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
 from mindsd_kit.loading.spec import flag_of
-from mindsd_kit.models import FAMILIES
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -80,6 +79,8 @@ class Caller:
         return self._extras_of_flags(request.arg)
 
     def check(self, request: Request) -> None:
+        if self._parameters.keys() & {"audio_length_in_s", "audio_end_in_s"}:
+            raise ArgumentError(f"{self.name} makes only sound; choose a --model that makes images or videos")
         for setting, argument in self._names.items():
             is_taken = self._takes(argument) or (setting == "frames" and self._remakes)
             if (value := getattr(request, setting)) is not None and not is_taken:
@@ -137,7 +138,7 @@ class Caller:
     def _needs_image(self) -> bool:
         if "image" not in self._parameters:
             return False
-        if self._is_modular or not FAMILIES.keys() & self._resolved.checkpoint.classes.values():
+        if self._is_modular or not self._resolved.checkpoint.has_family:
             return bool(_NAMED_FOR_AN_IMAGE.search(self.name))
         return not self._descends_from(*_IMAGE_OPTIONAL)
 

@@ -31,18 +31,18 @@ class Result:
     @property
     def frames(self) -> np.ndarray:
         """uint8 `[frames, height, width, 3]`. An image is one frame."""
-        return (self.clip.frames.clip(0, 1) * 255).round().astype(np.uint8)
+        return np.asarray(self.clip.frames)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, quality: int | None = None) -> None:
         """Writes the whole file or nothing. The name's ending picks the format, and `quality` is from 1 to 10."""
         target = checked_output(path, overwrite, quality)
-        encoding.check_format(target.suffix, len(self.clip.frames) > 1, quality)
+        encoding.check_format(target.suffix, len(self.frames) > 1, quality)
         with output_files.staging(target, overwrite) as staged:
             encoding.encode(self.clip, staged, target.suffix.lower(), quality)
 
     def to_dict(self) -> dict[str, Any]:
         """What `mindsd generate --json` prints."""
-        size = dict(zip(("frames", "height", "width"), self.clip.frames.shape, strict=False))
+        size = dict(zip(("frames", "height", "width"), self.frames.shape, strict=False))
         facts = {name: getattr(self, name) for name in ("seed", "settings", "device", "dtype", "seconds")}
         return {**size, **facts, "report": self.report.to_dict()}
 

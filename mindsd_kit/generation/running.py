@@ -12,14 +12,14 @@ from mindsd_kit.errors import ArgumentError, MindsdError
 from mindsd_kit.generation.io.encoding import Sound
 from mindsd_kit.generation.pipeline_call import PipelineCall, pixels_of, seeded
 from mindsd_kit.loading.devices import out_of_memory_explained
+from mindsd_kit.models import is_denoiser
 from mindsd_kit.patching import upstream
 
 _WITH_LESS_MEMORY = "try --vae-tiling, --offload, or a smaller --height, --width or --frames"
-_DENOISERS = ("transformer", "unet")
 
 
 def run(pipeline: Any, arguments: dict[str, Any], generator: torch.Generator) -> tuple[np.ndarray, Sound | None]:
-    """Generate `[frames, height, width, 3]`, and any sound. torch's global generators are left as they were."""
+    """Generate uint8 `[frames, height, width, 3]`, and any sound. torch's global generators are left as they were."""
     name, seed = type(pipeline).__name__, generator.initial_seed()
     call = PipelineCall(arguments, seed).fresh_arguments(pipeline)
     if "generator" in call:
@@ -32,7 +32,7 @@ def run(pipeline: Any, arguments: dict[str, Any], generator: torch.Generator) ->
     if frames.shape[-1] != 3:
         raise ArgumentError(f"{name} returned shape {list(frames.shape)}; it must return RGB images or videos")
     _require_finite(torch.from_numpy(frames), "the result is")
-    return frames, sound
+    return np.stack([(frame.clip(0, 1) * 255).round().astype(np.uint8) for frame in frames]), sound
 
 
 def _sound_of(output: Any, pipeline: Any) -> Sound | None:
@@ -66,7 +66,7 @@ def _finite_latents(pipeline: Any) -> Iterator[None]:
     vae = getattr(pipeline, "vae", None)
     with contextlib.ExitStack() as stack:
         if vae is None:
-            for model in (part for name, part in pipeline.components.items() if part and name.startswith(_DENOISERS)):
+            for model in (part for name, part in pipeline.components.items() if is_denoiser(name, part)):
                 hook = model.register_forward_hook(lambda _, __, output: _require_finite(output[0], "the latents are"))
                 stack.enter_context(hook)
         else:

@@ -1,6 +1,7 @@
 """`Session`: one model, loaded and patched once, that makes one result for each request."""
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -9,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from mindsd_kit.config import ConfigSource, load_config
+from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, BusyError
 from mindsd_kit.generation import keywords, running
 from mindsd_kit.generation.calls import Call, Caller
@@ -22,7 +23,10 @@ from mindsd_kit.loading.devices import free_memory
 from mindsd_kit.loading.load import LoadedModel, Variant, load
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.resolve import resolve
+from mindsd_kit.patching import watching
 from mindsd_kit.patching.api import Handle, patch
+
+logger = logging.getLogger("mindsd_kit.notes")
 
 
 class Session:
@@ -30,13 +34,19 @@ class Session:
 
     Args:
         model: a hub id, a diffusers folder, or a pipeline that you have built. None means the demo model.
-        config: a preset name, a YAML path, a dict or a Config, as for `patch`.
-        options: the model's flags as keywords, such as `lora`, `scheduler`, `device`, `dtype` and `offload`.
+        config: a preset name, a YAML path, a dict or a Config, as for `patch`. None means `balanced`, or `dense` for
+            a model of no known family.
+        options: the model's flags as keywords, such as `lora`, `scheduler` and `offload`, and config keys.
     """
 
     def __init__(self, model: object = None, config: ConfigSource = None, **options: Any) -> None:
-        self.config = load_config(config)
-        self.resolved = resolve(keywords.spec_of(model, options), self.config)
+        overrides = {key: options.pop(key) for key in Config.known_keys() if key in options}
+        self.config = load_config(config, **overrides)
+        self.resolved = resolve(keywords.spec_of(model, options))
+        if config is None and not self.resolved.checkpoint.has_family:
+            logger.info("Attention stays dense, since the model is of no known family. --config turbo can skip steps")
+            self.config = load_config("dense", **overrides)
+        self.resolved.check_config(self.config)
         self._callers: dict[type, Caller] = {}
         self._fitting_loras: set[Lora] = set(self.resolved.loras)
         self._loaded: tuple[LoadedModel, Handle] | None = None
@@ -159,7 +169,8 @@ class Session:
         caller, variant = self.caller(request), self.variant(request)
         pipeline = loaded.switch_to(variant)
         started = time.perf_counter()
-        with steps_reported(pipeline, on_step):
+        # A pipeline of another class on the same weights carries no patch of its own.
+        with steps_reported(pipeline, on_step), watching.calling(pipeline, handle._patch):
             frames, sound = running.run(pipeline, call.arguments, torch.Generator().manual_seed(request.seed))
         seconds = time.perf_counter() - started
 

@@ -11,6 +11,8 @@ import diffusers
 import torch
 
 from mindsd_kit.errors import ArgumentError
+from mindsd_kit.models import FAMILIES, family_of
+from mindsd_kit.patching import upstream
 
 
 class Part(NamedTuple):
@@ -75,6 +77,13 @@ class Checkpoint:
                 "run `pip install --upgrade diffusers`, or load it in a --pipeline of your own"
             )
         return cls(model, pipeline, index, _modular_parts(pipeline) if is_modular else _listed_parts(model, index))
+
+    @property
+    def has_family(self) -> bool:
+        """Whether a denoiser is of a known family. If none is, attention cannot be sparse."""
+        if self.model is None:
+            return any(family_of(upstream.uncompiled(part)) for part in self.pipeline.components.values())
+        return any(name in FAMILIES for name in self.classes.values())
 
     def unloaded_copy(self) -> Any:
         """Of a modular pipeline."""

@@ -1,10 +1,12 @@
 """Refuses, from a checkpoint's configs, what would otherwise fail after its weights have loaded."""
 
+import logging
 from typing import Any
 
 import torch
 
 from mindsd_kit import quantization
+from mindsd_kit.attributes import overridden
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, brief, suggest
 from mindsd_kit.kernels.attention.kernels import why_it_cannot_run
@@ -18,7 +20,8 @@ def check_config(config: Config, device: torch.device, skeleton: Any) -> None:
     """What `patch` would refuse, asked of the pipeline without its weights."""
     if skeleton is not None:
         check_backend(config, device)
-        patch(skeleton, config).remove()
+        with overridden(logging.getLogger("mindsd_kit"), "disabled", True):  # The real patch gives its warnings.
+            patch(skeleton, config).remove()
     check_processes(config.ulysses, config.guidance_parallel)
 
 

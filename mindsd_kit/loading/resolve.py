@@ -74,6 +74,8 @@ def resolve(spec: ModelSpec, config: Config | None = None) -> ResolvedSpec:
         schedulers.check_kept(skeleton, components["scheduler"], spec.scheduler)
     loras.check(chosen_loras, checkpoint, skeleton)
 
+    if spec.dtype.lower() == "auto" and checkpoint.parts.keys() == {"unet", "scheduler"}:
+        dtype = torch.float32  # Such pipelines give the UNet's output straight to NumPy, which has no bfloat16.
     dtypes = placing.dtypes_for(checkpoint, recipe, spec, device, dtype)
     resolved = ResolvedSpec(spec, checkpoint, recipe, device, dtypes, chosen_loras, files, components, skeleton)
     if config is not None:

@@ -109,6 +109,9 @@ def _scheduler_calls(pipeline_class: type) -> dict[str, set[str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and (called := ast.unparse(node.func)).startswith("self.scheduler."):
             calls.setdefault(called.rpartition(".")[2], {""}).update(word.arg or "" for word in node.keywords)
+    assigned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    if "sigmas" in assigned and "retrieve_timesteps(" in ast.unparse(tree):  # That helper passes them on.
+        calls.setdefault("set_timesteps", set()).add("sigmas")
     return calls
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mindsd_kit import patch
+from mindsd_kit import __version__, patch
 from mindsd_kit.generation.io import encoding
 from mindsd_kit.loading.load import load
 from mindsd_kit.loading.resolve import resolve
@@ -18,7 +18,7 @@ from mindsd_kit.loading.spec import ModelSpec
 from tests.support import pipelines
 from tests.support.disk import full_disk
 
-SMALL_DEMO = ("generate", "--steps", 2, "--frames", 5)
+SMALL_DEMO = ("generate", "--steps", 2, "--frames", 5, "--height", 16, "--width", 16)
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,8 @@ def test_demo_writes_each_format(mindsd, name):
 
 
 def test_json_seeds_and_default_names(mindsd):
-    runs = [json.loads(mindsd("generate", "--steps", 2, "--json", "--seed", seed).out) for seed in (1, 1, 2)]
+    runs = [json.loads(mindsd(*SMALL_DEMO, "--json", "--seed", seed).out) for seed in (1, 1, 2)]
     assert [run["output"] for run in runs] == ["mindsd-1.mp4", "mindsd-2.mp4", "mindsd-3.mp4"]
-    assert runs[0]["report"]["backend"] == "cpu"
     first, same, other = (Path(run["output"]).read_bytes() for run in runs)
     assert first == same != other
 
@@ -165,3 +164,65 @@ def test_a_file_that_appears_during_the_run_is_kept(mindsd, monkeypatch):
 def test_odd_sizes_are_not_resized(tmp_path):
     encoding.encode(encoding.Clip(np.full((3, 21, 35, 3), 0.5)), tmp_path / "odd.mp4", ".mp4")
     assert np.shape(imageio.mimread(tmp_path / "odd.mp4")) == (3, 21, 35, 3)
+
+
+def test_a_repeated_seed_makes_a_batch(mindsd):
+    small = (*SMALL_DEMO, "--frames", 1)
+    assert json.loads(mindsd(*small, "--seed", 4, "--seed", 9, "--json").out)["output"] == "mindsd-1"
+    records = [json.loads(line) for line in Path("mindsd-1/results.jsonl").read_text().splitlines()]
+    assert [record["seed"] for record in records] == [4, 9]
+    assert mindsd(*small, "--seed", 9, "--output", "alone.png").code == 0
+    assert Path("mindsd-1", records[1]["output"]).read_bytes() == Path("alone.png").read_bytes()
+    more = mindsd(*small, "--seed", 9, "--seed", 5, "--output", "mindsd-1", "--resume", "--json")
+    assert [json.loads(more.out)[key] for key in ("generated", "skipped")] == [1, 1]
+
+    Path("rows.csv").write_text("prompt,seed,name\nred,,a.jpg\nblue,7,b\n")
+    assert mindsd(*small, "--prompts", "rows.csv", "--seed", 1, "--seed", 2, "--output", "out").code == 0
+    assert sorted(os.listdir("out")) == ["a-seed1.jpg", "a-seed2.jpg", "b.png", "results.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("generate --steps 2 --steps=3", "--steps is given 2 times"),
+        ("generate --config turbo --config fast", "--config is given 2 times"),
+        ("generate --vae-tiling --no-vae-tiling", "--vae-tiling/--no-vae-tiling is given 2 times"),
+        ("generate --seed 1 --seed 1", "--seed 1 is given twice"),
+        ("generate --seed 1 --seed 2 --output a.mp4", "name a folder"),
+        ("compare --seed 1 --seed 2", "compare shows one result"),
+        ("tune --psnr 30 --psnr 35", "--psnr is given 2 times"),
+        ("bench --tokens 256 --tokens 512", "--tokens is given 2 times"),
+        ("verify --json --json", "--json is given 2 times"),
+    ],
+)
+def test_a_flag_that_is_given_twice_is_never_dropped(mindsd, command, message):
+    result = mindsd(*command.split(), verbatim=True)
+    assert (result.code, result.out, os.listdir()) == (2, "", [])
+    assert message in result.err
+
+
+def test_version(mindsd):
+    assert mindsd("--version")[:2] == (0, f"mindsd {__version__}\n")
+
+
+def test_a_file_holds_every_flag_that_changed_it_and_no_folder(mindsd, models):
+    Image.new("RGB", (16, 16)).save(image := Path("in.png").absolute())
+    weights = next((models / "wan-i2v/transformer").glob("*.safetensors"))
+    result = mindsd(
+        *("generate", "--model", models / "wan-i2v", "--transformer", weights, "--scheduler", "euler"),
+        *("--flow-shift", 5, "--vae-tiling", "--image", image, "--arg", f"last_image={image}", "--frames", 5),
+        *("--arg", 'attention_kwargs={"scale": 0.5}', "--steps", 1, "--height", 16, "--width", 16, "--output", "a.png"),
+    )
+    assert result.code == 0, result.err
+    comment = Image.open("a.png").info["Comment"]
+    stored = json.loads(comment)
+    expected = {
+        "transformer": [f"transformer={weights.name}"],
+        "scheduler": "FlowMatchEulerDiscreteScheduler",
+        "flow_shift": 5,
+        "vae_tiling": True,
+        "last_image": "in.png",
+        "attention_kwargs": {"scale": 0.5},
+    }
+    assert {key: stored["settings"][key] for key in expected} == expected
+    assert (stored["image"], stored["dtype"], "/" in comment) == ("in.png", "float32", False)

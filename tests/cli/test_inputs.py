@@ -296,7 +296,7 @@ def test_a_run_takes_a_generator_and_leaves_the_global_one_alone():
     pipe, generator, before = demo.load(), torch.Generator().manual_seed(5), torch.get_rng_state()
     frames, _ = running.run(pipe, arguments, generator)
     assert torch.equal(torch.get_rng_state(), before)
-    assert np.array_equal(frames, pipe(**arguments, generator=generator.manual_seed(5)).frames[0])
+    assert np.array_equal(frames, (255 * pipe(**arguments, generator=generator.manual_seed(5)).frames[0]).round())
 
 
 @pytest.mark.parametrize(

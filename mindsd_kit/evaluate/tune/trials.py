@@ -17,12 +17,17 @@ from mindsd_kit.evaluate.tune.space import Point, Space
 from mindsd_kit.evaluate.tune.state import State
 from mindsd_kit.evaluate.wording import counted, decibels
 from mindsd_kit.generation.pipeline_call import PipelineCall
+from mindsd_kit.models import family_of
 
 _NOTHING_DENSE = {"dense_first_steps": 0, "dense_last_steps": 0, "dense_first_layers": 0}
 
 
 def find_space(runner: Runner, base: Config, calls: list[PipelineCall]) -> tuple[Space, list[str]]:
     """What can be searched on this pipeline, and notes on what cannot. A call that it refuses fails here, early."""
+    has_family = any(map(family_of, runner.models))
+    given = base
+    if not has_family:
+        base = load_config(base, method="dense", options={}, rules=())
     with runner.patched(base):  # The config as it was given must suit the pipeline.
         pass
     layers: list[int] = []
@@ -40,13 +45,14 @@ def find_space(runner: Runner, base: Config, calls: list[PipelineCall]) -> tuple
     except ConfigError as error:
         no_cache = str(error).partition(";")[0].removeprefix("cache: ")
     has_8bit = report.precision != "full"
+    why_dense = report.why_dense() if has_family else "a model of no known family"
     notes = [
         *report.notes,
-        *[f"attention cannot be sparse here, because of: {', '.join(report.dense_calls)}"] * (not layers),
+        *[f"attention cannot be sparse here, because of: {why_dense}"] * (not layers),
         *[f"the cache was not searched ({no_cache})"] * bool(no_cache),
         *["the precision was not searched (no kernel gains by 8 bits here)"] * (not has_8bit),
     ]
-    return Space(base, steps, max(layers, default=0), not no_cache, has_8bit), notes
+    return Space(given, steps, max(layers, default=0), not no_cache, has_8bit), notes
 
 
 class Trials:
