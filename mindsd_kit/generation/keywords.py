@@ -1,11 +1,11 @@
 """Turns the keywords of `Session` and of its `generate` into a spec and a request."""
 
 import dataclasses
-import numbers
 import os
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 
 from mindsd_kit.config.checked import BadKey
 from mindsd_kit.errors import ArgumentError, ArgumentTypeError, brief, suggest
@@ -23,11 +23,11 @@ def spec_of(model: Any, options: dict[str, Any]) -> ModelSpec:
         if name not in fields:
             raise ArgumentTypeError(f"Session takes no {brief(name)}; {suggest(name, fields)}")
         if value is not None:
-            given[name] = _option(name, value, str(fields[name].type))
+            given[name] = _option(fields[name], value)
     if isinstance(model, ModelSpec):
         return dataclasses.replace(model, **given)
     if model is None or isinstance(model, str | os.PathLike):
-        return ModelSpec(model and os.fspath(model), **given)
+        return ModelSpec(None if model is None else os.fspath(model), **given)
     if not (callable(model) and hasattr(model, "components")) or isinstance(model, type):
         raise ArgumentTypeError(f"model={brief(model)} must be a hub id, a folder or a diffusers pipeline")
     return ModelSpec(pipeline=model, **given)
@@ -55,20 +55,19 @@ def request_of(request: Request | str | None, settings: dict[str, Any]) -> Reque
         raise ArgumentError(f"{error.path[0]}: {error.problem}") from None
 
 
-def _option(name: str, value: object, annotation: str) -> object:
-    if "Sequence" in annotation:
-        return _texts(name, value)
+def _option(field: dataclasses.Field[Any], value: object) -> Any:
+    if field.name in ("lora", "transformer"):
+        return _texts(field.name, value)
     if isinstance(value, torch.device | torch.dtype):
         value = str(value).removeprefix("torch.")
-    kinds = {"bool": bool, "float": numbers.Real, "str": str}
-    wanted = next(word for word in kinds if word in annotation)
-    if not isinstance(value, kinds[wanted]) or (isinstance(value, bool) and wanted != "bool"):
-        raise ArgumentTypeError(f"{name}={brief(value)} must be a {wanted}")
-    return value
+    try:
+        return TypeAdapter(field.type).validate_python(value, strict=True)
+    except ValidationError as error:
+        raise ArgumentTypeError(f"{field.name}={brief(value)} is not valid; {error.errors()[0]['msg']}") from None
 
 
 def _texts(name: str, value: object) -> list[str]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Any = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str | os.PathLike) for item in items):
         raise ArgumentTypeError(f"{name}={brief(value)} must be a path, or a list of paths")
     return [os.fspath(item) for item in items]

@@ -40,7 +40,7 @@ def read_requests(from_flags: Sequence[Request], prompts: Path | None = None) ->
             pairs = parse()
             notes |= {key: None for key, _ in pairs if NOTES.fullmatch(key)}
             row = _clean_row([pair for pair in pairs if pair[0] not in notes], prompts.parent)
-            request = Request(**dict(defaults) | row | {"file": prompts, "line": line})
+            request = Request(**{**dict(defaults), **row, "file": prompts, "line": line})
             if request.name and (first := names.setdefault(request.name.casefold(), request)) is not request:
                 raise ArgumentError(f"the name {brief(request.name)} is on line {first.line} too; give each its own")
             takes_default_prompt |= "prompt" not in row
@@ -68,8 +68,8 @@ def _key_of(written: str) -> str:
     return key
 
 
-def _clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, object]:
-    row: dict[str, object] = {}
+def _clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, Any]:
+    row: dict[str, Any] = {}
     loras: list[Lora] = []
     is_vbench = any(written == "prompt_en" for written, _ in pairs)
     for written, value in pairs:

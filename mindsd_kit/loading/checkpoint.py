@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import accelerate
 import diffusers
-import torch
 
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.models import FAMILIES, family_of
@@ -98,7 +97,7 @@ class Checkpoint:
             with accelerate.init_empty_weights():
                 if part.library == "diffusers":
                     return kind.from_config(self.config(name)) if hasattr(kind, "from_config") else None
-                if not issubclass(kind, torch.nn.Module):
+                if not hasattr(kind, "config_class"):  # a tokenizer or a processor
                     return None
                 return kind(kind.config_class.from_pretrained(part.repo, subfolder=part.subfolder))
         except ArgumentError:

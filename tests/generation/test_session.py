@@ -124,7 +124,7 @@ def test_a_second_call_is_refused_and_does_not_disturb_the_first():
     ("options", "message"),
     [
         ({"ofload": True}, "did you mean 'offload'"),
-        ({"offload": "yes"}, "must be a bool"),
+        ({"offload": "yes"}, "valid boolean"),
         ({"flow_shift": -1}, "from 0.01 to 1000"),
         ({"lora": [1]}, "must be a path"),
         ({"sparsity": 7}, "sparsity"),
