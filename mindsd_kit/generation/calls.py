@@ -37,7 +37,7 @@ _IMAGE_OPTIONAL = (
 )
 # For other models than those of the known families, only the pipeline's name tells.
 _NAMED_FOR_AN_IMAGE = re.compile("Img2Img|Image2|ImageTo|Inpaint|Pix2Pix|Upscale|Variation")
-# These make their video anew, frame for frame. Others go on from it.
+# These remake their video frame for frame. Others continue it.
 _REMAKING = ("WanVACE", "Wan22Vace", "WanVideoToVideo", "CogVideoXVideoToVideo")
 
 

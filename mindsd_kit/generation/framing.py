@@ -28,7 +28,7 @@ def check_size(request: Request, recipe: Recipe) -> None:
         ("width", "height"), (request.width, request.height), recipe.size or (0, 0), strict=True
     ):
         if length is not None and recipe.crops and length != only:
-            raise ArgumentError(f"{side} {length}: {recipe.name} knows only a {side} of {only}; leave it out")
+            raise ArgumentError(f"{side} {length}: {recipe.name} accepts only a {side} of {only}; leave it out")
         if length is not None and length % recipe.multiple:
             lower = length - length % recipe.multiple
             nearest = " or ".join(str(other) for other in (lower, lower + recipe.multiple) if other)
@@ -38,7 +38,7 @@ def check_size(request: Request, recipe: Recipe) -> None:
 
 
 def read_videos(arguments: dict[str, Any], request: Request, recipe: Recipe, remakes: bool) -> float | None:
-    """Puts frames in place of their files. A video that is made anew sets the length; its rate is returned."""
+    """Puts frames in place of their files. A video that is remade sets the length; its rate is returned."""
     rate, length = None, MAX_FRAMES
     if remakes and request.video is not None:
         wanted = request.frames or recipe.frames or MAX_FRAMES

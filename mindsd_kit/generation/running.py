@@ -18,12 +18,9 @@ from mindsd_kit.patching import upstream
 _WITH_LESS_MEMORY = "try --vae-tiling, --offload, or a smaller --height, --width or --frames"
 
 
-def run(pipeline: Any, arguments: dict[str, Any], generator: torch.Generator) -> tuple[np.ndarray, Sound | None]:
+def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> tuple[np.ndarray, Sound | None]:
     """Generate uint8 `[frames, height, width, 3]`, and any sound. torch's global generators are left as they were."""
-    name, seed = type(pipeline).__name__, generator.initial_seed()
-    call = PipelineCall(arguments, seed).fresh_arguments(pipeline)
-    if "generator" in call:
-        call["generator"] = generator
+    name, call = type(pipeline).__name__, PipelineCall(arguments, seed).fresh_arguments(pipeline)
     with seeded(seed, upstream.device_of(pipeline)), guarded(pipeline, arguments):
         output = pipeline(**call)
         frames, sound = pixels_of(output, name)[0], _sound_of(output, pipeline)

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import torch
-
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, BusyError
 from mindsd_kit.generation import keywords, running
@@ -171,7 +169,7 @@ class Session:
         started = time.perf_counter()
         # A pipeline of another class on the same weights carries no patch of its own.
         with steps_reported(pipeline, on_step), watching.calling(pipeline, handle._patch):
-            frames, sound = running.run(pipeline, call.arguments, torch.Generator().manual_seed(request.seed))
+            frames, sound = running.run(pipeline, call.arguments, request.seed)
         seconds = time.perf_counter() - started
 
         settings = call.settings | {"height": frames.shape[1], "width": frames.shape[2]}

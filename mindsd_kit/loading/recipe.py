@@ -15,13 +15,13 @@ class Recipe:
     Attributes:
         pipelines: the classes that an index may name, as patterns that `|` separates.
         when: tells this checkpoint from others of those classes.
-        size: width and height. With a picture or a video, this is the area, and their aspect ratio is kept.
+        size: width and height. With an image or a video, this is the area, and their aspect ratio is kept.
         arguments: more of the call. Those that are about guidance give way to a guidance that the user sets.
         multiple: what the sides must be divisible by.
         both_sides: the pipeline takes a height only with a width.
         lengths: the numbers of frames that the pipeline takes.
-        remade_lengths: those that a video is cut to, where it is made anew.
-        crops: the model knows one size only, so a picture is cropped to it.
+        remade_lengths: those that a video is cut to, where the pipeline remakes it.
+        crops: the model accepts only one size, so an image is cropped to it.
         dtypes: by component, or "default". A half type holds only on an accelerator with `--dtype auto`.
         tokenizer: the class to load `tokenizer` with, in place of the index's.
         tiling: the VAE runs out of memory at this size unless it works in tiles.

@@ -66,7 +66,7 @@ def test_flux_from_a_folder_equals_the_same_job_in_python(mindsd, models):
     assert np.array_equal(Image.open("mindsd-1.png"), expected.images[0])
 
 
-@pytest.mark.parametrize("model", ["wan", "wan-i2v", "flux-edit"])
+@pytest.mark.parametrize("model", [pytest.param("wan", marks=pytest.mark.full), "wan-i2v", "flux-edit"])
 def test_pipelines_from_a_folder_and_input_images(mindsd, models, model):
     video = ("--frames", 5) if "wan" in model else ()
     common = ("--model", models / model, "--config", models / "short.yaml", "--height", 32, "--width", 48, "--steps", 4)

@@ -227,6 +227,7 @@ def test_a_transformer_file_gets_the_dtypes_of_the_folder(models, dtype):
     assert ours["scale_shift_table"].dtype == torch.float32 != ours["proj_out.weight"].dtype
 
 
+@pytest.mark.full
 def test_a_gguf_transformer_generates(mindsd, models):
     model = diffusers.WanVACETransformer3DModel.from_pretrained(models / "vace", subfolder="transformer")
     writer, kind = gguf.GGUFWriter("q8.gguf", "wan"), gguf.GGMLQuantizationType.Q8_0
@@ -290,11 +291,11 @@ def test_compile_reaches_the_blocks(mindsd, monkeypatch):
     assert "compiled blocks" in result.out
 
 
-def test_a_run_takes_a_generator_and_leaves_the_global_one_alone():
+def test_a_run_takes_a_seed_and_leaves_the_global_generator_alone():
     demo = Session()
     arguments = demo.prepare(Request(steps=1, frames=1, height=8, width=8)).arguments
-    pipe, generator, before = demo.load(), torch.Generator().manual_seed(5), torch.get_rng_state()
-    frames, _ = running.run(pipe, arguments, generator)
+    pipe, generator, before = demo.load(), torch.Generator(), torch.get_rng_state()
+    frames, _ = running.run(pipe, arguments, 5)
     assert torch.equal(torch.get_rng_state(), before)
     assert np.array_equal(frames, (255 * pipe(**arguments, generator=generator.manual_seed(5)).frames[0]).round())
 

@@ -22,8 +22,8 @@ from mindsd_kit.loading.spec import ModelSpec
 from tests.support import pipelines
 
 CONFIG = {"method": "rainfusion", "sparsity": 0.5, "min_tokens": 0, "dense_first_steps": 0}
-SIZE = ("--height", 32, "--width", 48, "--frames", 5)
-CALL = {"height": 32, "width": 48, "num_frames": 5}
+SIZE = ("--height", 16, "--width", 32, "--frames", 5)
+CALL = {"height": 16, "width": 32, "num_frames": 5}
 HERE = "jobs_under_test"
 
 
@@ -82,6 +82,7 @@ def in_python(pipe, **call):
     return (frames * 255).round().astype(np.uint8)
 
 
+@pytest.mark.full
 def test_distilled_wan_equals_the_same_job_in_python(mindsd, files):
     def job(high="high", low="low", shift=5.0):
         pipe = diffusers.WanImageToVideoPipeline.from_pretrained(files / "wan22")
@@ -145,7 +146,7 @@ def test_a_module_in_the_current_folder(mindsd, monkeypatch, spec):
 def test_the_seed_decides_where_a_pipeline_takes_no_generator(mindsd, own_pipeline):
     class Plain(DemoPipeline):
         def __call__(self):
-            return super().__call__(num_frames=1, num_inference_steps=1, output_type="pil")
+            return super().__call__(height=8, width=8, num_frames=1, num_inference_steps=1, output_type="pil")
 
     pipe = Plain(**load_demo_pipeline().components)
     for seed in (1, 1, 2):
@@ -159,7 +160,7 @@ def test_the_seed_decides_where_a_pipeline_takes_no_generator(mindsd, own_pipeli
 
 def test_fps(mindsd):
     for name in ("clip.mp4", "clip.gif"):
-        assert mindsd("generate", "--steps", 1, "--frames", 3, "--fps", 12.5, "--output", name).code == 0
+        assert mindsd("generate", "--steps", 1, "--frames", 3, "--height", 8, "--fps", 12.5, "--output", name).code == 0
     with imageio.get_reader("clip.mp4") as reader:
         assert reader.get_meta_data()["fps"] == 12.5
     assert Image.open("clip.gif").info["duration"] == 80

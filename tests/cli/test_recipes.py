@@ -175,7 +175,9 @@ def test_refused_before_the_download(mindsd, folder_of, monkeypatch, name, flags
     assert message in result.err
 
 
-@pytest.mark.parametrize("command", ["generate", "compare", "tune"])
+@pytest.mark.parametrize(
+    "command", ["generate", *(pytest.param(x, marks=pytest.mark.full) for x in ("compare", "tune"))]
+)
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -323,6 +325,7 @@ def test_the_sound_of_ltx_2_is_in_the_file(mindsd, folder_of, monkeypatch):
     assert np.abs(right).max() < 0.01
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not has_diffusers("0.43"), reason="the layout of a modular index has changed since")
 def test_a_modular_folder_equals_the_standard_one(mindsd, folder_of):
     checkpoints.save("Wan 2.1 T2V", Path("modular").absolute(), "WanModularPipeline")
