@@ -24,6 +24,9 @@ class NpuCode(Code):
     def device(self):
         return torch.device("npu:0")
 
+    def cases(self, count, interpreted):
+        return super().cases(min(count, 6), interpreted)  # The pretend NPU is slow.
+
 
 @pytest.fixture
 def code():
@@ -126,7 +129,7 @@ def test_risk(code):
             assert got[at] == pytest.approx(expected, rel=max(16 * oracle.TOLERANCE[dtype], 1e-4))  # of logits
 
 
-@pytest.mark.parametrize("max_error", [None, 0.05])
+@pytest.mark.parametrize("max_error", [pytest.param(None, marks=pytest.mark.full), 0.05])
 def test_a_whole_call_with_text_and_padding(max_error, caplog):
     q, k, v = (x.half() for x in oracle.clustered_qkv(2, 2, 1024 + 70, 64, spread=0.2))
     real = torch.arange(1024 + 70) < torch.tensor([[1024 + 70], [1024 + 9]])

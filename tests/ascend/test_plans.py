@@ -35,7 +35,7 @@ def test_plans_with_orders_padding_and_summaries(summary_size, lengths):
     check(q, k, v, BlockPlan(mask, (48, 256), *orders, lengths and torch.tensor(lengths), summary_size), 0.2)
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 12)) for n in range(30)])
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.full] * (n >= 5)) for n in range(30)])
 def test_random_plans(seed):
     pick = random.Random(seed)
     q_len, k_len = pick.choice([1, 128, 301]), pick.choice([1, 100, 128, 256, 400])

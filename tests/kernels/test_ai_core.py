@@ -19,13 +19,14 @@ CONFIGS = {
     "rainfusion_v1": (HUNYUAN_720P, {"method": "rainfusion_v1", "max_error": None}),
     "ada_bsa": (Call("", (8, 30, 52), 12, text=77), {"method": "ada_bsa", "max_error": None}),
 }
+QUICK = ("balanced", "window", "ada_bsa")
 
 
 def on_ai_cpu(run):
     return sorted({(x.name, str(x.dtype)) for x in count(run).launches if x.ai_cpu_elements or x.waits})
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.full] * (x not in QUICK)) for x in CONFIGS])
 def test_a_call_stays_on_the_ai_cores_and_never_waits(name):
     call, config = CONFIGS[name]
     attention = SparseAttention(backend="npu", min_tokens=0, **config)

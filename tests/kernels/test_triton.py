@@ -60,7 +60,7 @@ def gluon(device):
         yield run
 
 
-@pytest.fixture(params=["portable", "gluon"])
+@pytest.fixture(params=["portable", pytest.param("gluon", marks=pytest.mark.full)])  # Gluon is opt-in.
 def either(request, device):
     return request.getfixturevalue(request.param)
 
@@ -252,7 +252,7 @@ def test_dense_attention_by_name(device, precision):
         assert_matches(out, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_patched_pipeline(device):
     from mindsd_kit import patch
     from tests.support import pipelines

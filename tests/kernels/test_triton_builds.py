@@ -22,12 +22,20 @@ TIMED = {
 MOST_STACK = 160  # bytes, all used outside the main loops; the timed kernels had up to 120
 
 
-@pytest.fixture(scope="module", params=["installed", pytest.param("oldest", marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=["installed", "oldest"])
 def timed_builds(request):
     folder = oldest_triton() if request.param == "oldest" else None
     return in_compiling_process(build, "sm_90", list(TIMED), triton_folder=folder)
 
 
+def test_the_default_kernel_compiles_as_it_was_timed():
+    case = "portable bfloat16 128 64 full"
+    builds = in_compiling_process(build, "sm_90", [case])
+    test_the_main_loop_is_as_it_was_timed(builds, case)
+    assert builds[case]["compiled_later"] == []
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("case", TIMED)
 def test_the_main_loop_is_as_it_was_timed(timed_builds, case):
     kernel, (instructions, products, exponents, shared) = timed_builds[case], TIMED[case]
@@ -41,10 +49,12 @@ def test_the_main_loop_is_as_it_was_timed(timed_builds, case):
     assert all(other["spills"] == 0 for other in kernel["others"])
 
 
+@pytest.mark.full
 def test_no_later_request_compiles_again(timed_builds):
     assert {case: kernel["compiled_later"] for case, kernel in timed_builds.items()} == dict.fromkeys(TIMED, [])  # noqa: RUF024
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", [case for case in TIMED if "hopper" in case])
 def test_what_the_gluon_barriers_rely_on(timed_builds, case):
     """One thread frees a stage for its whole warp group, so all four warps must have met after their products."""
