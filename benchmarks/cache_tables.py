@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import cached_step, caches
-from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.cli.console import say
 from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.evaluate.runner import Runner
 from mindsd_kit.evaluate.wording import counted, table
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.loading.spec import MAX_SEED
+from mindsd_kit.sparse.schedule import MIN_STEPS_TO_CACHE
 
 # The cache's settings were chosen on other prompts and seeds. Keep it so.
 DEMO_PROMPTS = (
@@ -38,8 +38,8 @@ def demo_calls(call: PipelineCall, prompt: str | None, steps: int | None) -> lis
 def study_caches(runner: Runner, calls: Sequence[PipelineCall]) -> tuple[list[str], dict[str, Any] | None]:
     """The tables, and their data."""
     steps = calls[0].arguments.get("num_inference_steps")
-    if steps is not None and steps < MIN_STEPS:
-        return [f"The step caches were left out, since they need --steps {MIN_STEPS} or more"], None
+    if steps is not None and steps < MIN_STEPS_TO_CACHE:
+        return [f"The step caches were left out, since they need --steps {MIN_STEPS_TO_CACHE} or more"], None
     result = caches.measure(runner, calls, say)
     say("Timing a cached step at real width")
     cost = cached_step.measure(runner.device, runner.models[0].dtype, runner.clock)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import diffusers
 import torch
 
-from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.patching.api import patch
+from mindsd_kit.sparse.schedule import MIN_STEPS_TO_CACHE
 
 BLOCKS, HEADS, FFN, TEXT = 30, 12, 8960, (512, 4096)  # Wan 2.1 1.3B
 CPU_CLIP, CLIP = (5, 192, 192), (33, 480, 832)  # frames, height and width
@@ -34,14 +34,14 @@ def measure(device: torch.device, dtype: torch.dtype, clock: Callable[[], float]
     pipe = diffusers.WanPipeline(tokenizer=None, text_encoder=None, vae=None, scheduler=scheduler, transformer=model)
     pipe.set_progress_bar_config(disable=True)
     size = dict(zip(("num_frames", "height", "width"), CPU_CLIP if device.type == "cpu" else CLIP, strict=True))
-    arguments = {"prompt_embeds": text, **size, "num_inference_steps": MIN_STEPS, "guidance_scale": 1}
+    arguments = {"prompt_embeds": text, **size, "num_inference_steps": MIN_STEPS_TO_CACHE, "guidance_scale": 1}
 
     def generate() -> StepCost:
         marks: list[float] = []
         with (
             model.blocks[0].register_forward_pre_hook(lambda *_: marks.append(-clock())),
             model.blocks[-1].register_forward_hook(lambda *_: marks.append(clock())),
-            patch(pipe, "dense", cache={"method": "replay", "budget": 3 / MIN_STEPS}) as handle,
+            patch(pipe, "dense", cache={"method": "replay", "budget": 3 / MIN_STEPS_TO_CACHE}) as handle,
         ):
             started = clock()
             latents = pipe(**arguments, generator=torch.Generator(), output_type="latent")[0]

@@ -3,8 +3,9 @@
 from typing import TypeGuard
 
 import torch
+from torch.utils import _pytree as pytree
 
-__all__ = ["is_fake"]
+__all__ = ["is_fake", "pytree"]
 
 try:
     from torch._subclasses.fake_tensor import is_fake

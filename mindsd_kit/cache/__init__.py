@@ -1,1 +1,1 @@
-"""The step cache's arithmetic: which steps run, what stands in for the others, and how those are corrected."""
+"""The step cache's arithmetic, which knows tensors and schedulers but no model. `window.py` ties it together."""

@@ -1,82 +1,117 @@
-"""One window of denoising, as the replay cache sees it: what has been computed, and what follows from that."""
+"""From the last two computed steps, the guided output of the steps between and after them.
 
-from collections.abc import Callable, Hashable
+All guidance branches skip the same steps, since guidance would magnify any difference in their errors.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 
-from mindsd_kit.cache.placement import Agree, Chooser
-from mindsd_kit.cache.residuals import Residuals, trust
+from mindsd_kit.cache.guidance import Mix, branches_in, change_of_guidance
+from mindsd_kit.cache.schedulers import Level
+from mindsd_kit.cache.tensors import map_tensors, per_sample, sampled, slope, tensors_in
 
-Prediction = tuple[list[torch.Tensor], bool]  # the residuals, and whether the first has a base
+
+class Moment(NamedTuple):
+    """One call of the scheduler."""
+
+    position: float
+    level: Level
+    mix: Mix
+
+
+class Computed:
+    """What a computed step says about the steps near it.
+
+    A noise prediction changes quickly with the latents, so something steadier is kept. A model that predicts the clean
+    sample hardly passes on a change in its input, and its clean sample is kept. The others pass it on, and the
+    direction from noise to the clean sample is kept. Either choice costs the other kind of model 4 to 8 dB.
+    """
+
+    def __init__(self, moment: Moment, guided: torch.Tensor, latents: torch.Tensor, outputs: list[Any]) -> None:
+        self.moment, self._outputs, level = moment, outputs, moment.level
+        passed_on = level.of_latents + level.of_output * moment.mix.of_latents
+        self._direction = per_sample((passed_on * (level.signal + level.noise)).clamp(0, 1), latents)  # 0 for clean
+        self._of_output, of_latents = self._factors(level)
+        self._kept = torch.addcmul(self._of_output * guided[:, : latents.shape[1]], of_latents, latents)
+        self._variance = guided[:, latents.shape[1] :].float().clone()  # empty unless the model has learned one
+
+    def held(self, moment: Moment, latents: torch.Tensor) -> torch.Tensor:
+        """The guided output at another step, if what is kept has not changed."""
+        kept, (of_output, of_latents) = self._kept, self._factors(moment.level)
+        if moment is not self.moment:
+            change = change_of_guidance(branches_in(self._outputs, latents), self.moment.mix, moment.mix)
+            kept = kept if change is None else torch.addcmul(kept, self._of_output, change)
+        guided = torch.addcmul(kept, -of_latents, latents).div_(of_output)
+        return torch.cat([guided, self._variance], dim=1) if self._variance.numel() else guided
+
+    def _factors(self, level: Level) -> tuple[torch.Tensor, torch.Tensor]:
+        """What is kept, as multiples of the guided output and of the latents."""
+        total = level.signal + level.noise
+        scale = (level.noise + (1 - self._direction) * level.signal) / total
+        return level.of_output / scale, (level.of_latents - self._direction / total) / scale
 
 
 class Forecast:
-    """All branches skip the same steps and trust their trends equally, since guidance magnifies any difference."""
+    """Interpolates between two computed steps, and continues their trend after them.
 
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser = chooser
-        self._model: object = None
-        self._branches: dict[Hashable, Residuals] = {}
-        self._fresh: set[Hashable] = set()  # computed in the latest computed step, or since
-        self._step, self._is_due = -1, True
-        self._sums: torch.Tensor | None = None
+    Between half of the trend and all of it is followed, by how much of the last one came true. Guidance makes all of
+    it overshoot, and following only what came true lags behind.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Computed] = []
         self._trust: torch.Tensor | float = 1.0
 
-    def switches_to(self, model: object) -> bool:
-        """If another model ran last, nothing of it is kept."""
-        if model is self._model:
-            return False
-        self._model, self._sums, self._trust = model, None, 1.0
-        self._keep_only(set())
-        return True
+    def learn(self, moment: Moment, guided: torch.Tensor, latents: torch.Tensor, outputs: list[Any]) -> None:
+        self._steps = [step for step in self._steps if step.moment.position < moment.position]
+        if len(self._steps) == 2:
+            before, held = (sampled(step.held(moment, latents), len(latents)) for step in self._steps)
+            trend = self._reach(moment) * (held - before)
+            came_true = slope(sampled(guided, len(latents)) - held, trend).clamp(0, 1)
+            self._trust = per_sample((1 + came_true) / 2, latents)
+            del self._steps[0]
+        self._steps.append(Computed(moment, guided, latents, outputs))
 
-    def is_due(self, step: int, branch: Hashable, latents: torch.Tensor, agree: Agree) -> bool:
-        """Whether this step runs the blocks. Its first pass decides."""
-        if step == self._step:
-            return self._is_due
-        self._keep_only(self._fresh)
-        is_due = not self.knows(branch) or self._chooser.is_due(step, branch, latents, agree)
-        if is_due:
-            self._fresh, self._sums = set(), None
-            self._chooser.spend(step)
-        elif self._sums is not None:
-            self._trust, self._sums = trust(agree(self._sums)), None
-        self._step, self._is_due = step, is_due
-        return is_due
+    def at(self, moment: Moment, latents: torch.Tensor) -> torch.Tensor:
+        held = self._steps[-1].held(moment, latents)
+        if len(self._steps) < 2 or not (reach := self._reach(moment)):
+            return held
+        return held.lerp_(self._steps[0].held(moment, latents), -reach * (self._trust if reach > 0 else 1.0))
 
-    def knows(self, branch: Hashable) -> bool:
-        return branch in self._branches
+    def _reach(self, moment: Moment) -> float:
+        first, second = (step.moment.position for step in self._steps)
+        return (moment.position - second) / (second - first)
 
-    def at(self, branch: Hashable, position: int) -> Prediction:
-        return self.later(branch, position)()
 
-    def later(self, branch: Hashable, position: int) -> Callable[[], Prediction]:
-        """`at`, with whatever is known by the time that it is called."""
-        residuals = self._branches[branch]
-        return lambda: (residuals.at(position, self._trust), residuals.has_base)
+class Outputs:
+    """The denoiser's own outputs, which a skipped pass must return. They count only where no scheduler is replayed."""
 
-    def learn(
-        self,
-        branch: Hashable,
-        position: int,
-        found: list[torch.Tensor],
-        has_base: bool,
-        latents: torch.Tensor,
-        output: torch.Tensor,
-    ) -> None:
-        """After a pass that ran the blocks."""
-        self._fresh.add(branch)
-        if not self.knows(branch) or position <= self._branches[branch].position:
-            self._branches[branch] = Residuals(position, found, has_base)
-        elif (sums := self._branches[branch].advance(position, found)) is not None:
-            self._sums = sums if self._sums is None else self._sums + sums
-        self._chooser.observe(branch, latents, output)
+    def __init__(self) -> None:
+        self._steps: list[tuple[float, list[Any]]] = []
+        self._trust: torch.Tensor | float = 1.0
 
-    def forget(self, branch: Hashable) -> None:
-        """What `later` has returned still works."""
-        del self._branches[branch]
-        self._chooser.forget(branch)
+    def __len__(self) -> int:
+        """The passes in a step."""
+        return len(self._steps[-1][1]) if self._steps else 0
 
-    def _keep_only(self, branches: set[Hashable]) -> None:
-        for stale in self._branches.keys() - branches:
-            self.forget(stale)
+    def learn(self, position: float, outputs: list[Any]) -> None:
+        self._steps = [step for step in self._steps if step[0] < position]
+        if len(self._steps) == 2:
+            before, held, now = (sampled(tensors_in(each)[0]) for _, each in (*self._steps, (position, outputs)))
+            self._trust = slope(now - held, self._reach(position) * (held - before)).clamp(0, 1).squeeze()
+        self._steps = [*self._steps[-1:], (position, outputs)]
+
+    def at(self, position: float, number: int) -> Any:
+        """New tensors, which the pipeline may write to."""
+        weight = self._reach(position) * self._trust if len(self._steps) == 2 else 0.0
+
+        def continued(held: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+            return held + weight * (held - before) if held.is_floating_point() else held.clone()
+
+        return map_tensors(continued, self._steps[-1][1][number], self._steps[0][1][number])
+
+    def _reach(self, position: float) -> float:
+        """Nothing will correct this trend, so it is followed no further than it was observed."""
+        (first, _), (second, _) = self._steps
+        return min((position - second) / (second - first), 1.0)

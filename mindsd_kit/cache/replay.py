@@ -1,180 +1,122 @@
-"""Takes the scheduler back over a gap of predicted steps, once the step after it has been computed."""
+"""Takes the scheduler back over a gap of forecast steps, once the step after it has been computed."""
 
+import contextlib
 import copy
-import functools
-import inspect
-import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from mindsd_kit.cache.nested import tensors_in
-from mindsd_kit.cache.tape import RANDOM, Redo, Tape, untaped
-
-NO_SCHEDULER = "the loop does not hand the model's output to its scheduler's step()"
-STOCHASTIC = "the sampler draws noise"
-EDITED = "the latents were changed between steps, as by inpainting or a callback"
+from mindsd_kit.cache.forecast import Forecast, Moment
+from mindsd_kit.cache.hook import Arguments
+from mindsd_kit.cache.tensors import tensors_in
 
 
-class _Taken(NamedTuple):
-    """One call of the scheduler."""
+class _Source(NamedTuple):
+    """Of random numbers."""
 
-    tape: Tape
-    template: dict[str, Any]
-    arguments: dict[str, Any]
+    get_state: Callable[[], torch.Tensor]
+    set_state: Callable[[torch.Tensor], object]
 
 
-class Replay:
-    """Follows one scheduler through one window. It never reads from the device.
+class _Step(NamedTuple):
+    """A step of the gap. It holds no latents, so a long gap takes no more memory than a short one."""
 
-    Attributes:
-        edits: a flag on the device, set if some gap was left as it was because of `EDITED`.
-    """
+    moment: Moment
+    arguments: Arguments
+    dtypes: tuple[torch.dtype, torch.dtype]  # of the model's output and of the latents
+    links: dict[str, int]  # arguments that are results of the step before, as with CogVideoX's DPM-Solver
+    drawn_from: list[tuple[_Source, torch.Tensor]]
 
-    def __init__(self, scheduler: Any, gives_up: Callable[[str], None], edits: list[torch.Tensor]) -> None:
-        self._scheduler, self._gives_up, self.edits = scheduler, gives_up, edits
-        self._is_possible = True
-        self._tape: Tape | None = None
-        self._position, self._ends_gap = 0, False
-        self._own_step: dict[str, Any] | None = None
-        self._gap: list[_Taken] = []
-        self._state: dict[str, Any] = {}
-        self._result: torch.Tensor | None = None
-        self._is_edited: torch.Tensor | None = None
 
-    def watch(self, output: Any, redo: Redo, position: int, is_computed: bool) -> Any:
-        """Call with each pass's output, and give the loop what this returns."""
-        if self._tape is not None and position != self._position:
-            self._give_up(NO_SCHEDULER)
-        if self._tape is None and self._is_possible and (self._gap or not is_computed):
-            self._position, self._ends_gap = position, is_computed
-            self._intercept()
-        return self._tape.watch(output, redo) if self._tape is not None and self._tape.is_open else output
+class Replayed(NamedTuple):
+    arguments: Arguments  # for the step after the gap, with the corrected latents
+    is_edited: torch.Tensor  # the values that something else has changed between steps, which stay as they were
 
-    def drop_gap(self) -> None:
-        """Leave the steps so far as they are, and the scheduler as it was found."""
-        self._release()
-        for tape in filter(None, (self._tape, *(taken.tape for taken in self._gap))):
-            tape.discard()
-        self._tape, self._gap, self._state, self._result, self._is_edited = None, [], {}, None, None
 
-    def _give_up(self, reason: str) -> None:
-        self.drop_gap()
-        self._is_possible = False
-        self._gives_up(reason)
+class Gap:
+    """The skipped steps since the last computed one. It never reads from the device."""
 
-    def _intercept(self) -> None:
-        """For one call only, so that nothing of ours is on the scheduler between steps."""
-        scheduler = self._scheduler
-        method = getattr(type(scheduler), "step", None)
-        if method is None or "sample" not in inspect.signature(method).parameters:
-            return self._give_up(NO_SCHEDULER)
+    def __init__(self, scheduler: Any, step: Callable[[Arguments], Any], latents: torch.Tensor) -> None:
+        self._scheduler, self._step = scheduler, step
+        self._state = {name: _saved(x, latents) for name, x in vars(scheduler).items()}
+        self._start = self._latents = latents.clone()
+        self._is_edited = torch.zeros_like(latents, dtype=torch.bool)
+        self._results: list[torch.Tensor] = []
+        self._steps: list[_Step] = []
 
-        @functools.wraps(method)
-        def step(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            if owner is not scheduler or self._own_step is None:  # a copy, or a reference that outlived its step
-                return method(owner, *untaped(args), **untaped(kwargs))
-            self._release()
-            return self._step(inspect.signature(method).bind(owner, *args, **kwargs))
+    def __len__(self) -> int:
+        return len(self._steps)
 
-        self._own_step = {name: value for name, value in vars(scheduler).items() if name == "step"}
-        self._tape, scheduler.step = Tape(), types.MethodType(step, scheduler)
-
-    def _release(self) -> None:
-        if self._own_step is not None:
-            vars(self._scheduler).pop("step", None)
-            vars(self._scheduler).update(self._own_step)
-            self._own_step = None
-
-    def _step(self, bound: inspect.BoundArguments) -> Any:
-        def run(arguments: dict[str, Any]) -> Any:
-            bound.arguments.update(arguments)
-            return self._scheduler.step(*bound.args[1:], **bound.kwargs)
-
-        assert self._tape is not None
-        given = dict(list(bound.arguments.items())[1:])
-        template, arguments = self._tape.close(given), untaped(given)
-        sample = arguments["sample"]
-        if template is None or not isinstance(sample, torch.Tensor):
-            self._give_up(NO_SCHEDULER)
-        elif self._result is not None and self._result.shape != sample.shape:
-            self._give_up(EDITED)
-        if not self._is_possible:
-            return run(arguments)
-
-        if self._result is None:
-            self._state = _snapshot(self._scheduler)
-        else:
-            differs = _differs(sample, self._result)
-            self._is_edited = differs if self._is_edited is None else self._is_edited | differs
-        self._gap.append(_Taken(self._tape, template, arguments))
-        self._tape = None
-        if self._ends_gap:
-            return self._redo_gap(run)
-        with _Noise() as noise:
-            result = run(arguments)
-        self._result = tensors_in(result)[0].clone()  # A callback may edit it in place.
-        if noise.was_drawn:
-            self._give_up(STOCHASTIC)
+    def take(self, moment: Moment, arguments: Arguments) -> Any:
+        """Runs a forecast step, and notes what it takes to run it again."""
+        output, latents, links = next(iter(arguments)), arguments["sample"], self._follow(arguments)
+        states = [(source, source.get_state()) for source in _sources(arguments.get("generator"), latents.device)]
+        result = self._step(arguments)
+        drawn_from = [(source, state) for source, state in states if not torch.equal(source.get_state(), state)]
+        others = {**arguments, **dict.fromkeys([output, "sample", *links])}
+        self._steps.append(_Step(moment, others, (arguments[output].dtype, latents.dtype), links, drawn_from))
+        self._results = tensors_in(result)
+        self._latents = self._results[0].clone()  # A callback may edit it in place.
         return result
 
-    def _redo_gap(self, run: Callable[[dict[str, Any]], Any]) -> Any:
-        is_edited = self._is_edited
-        assert is_edited is not None
+    def replay(self, forecast: Forecast, arguments: Arguments) -> Replayed:
+        """Leaves the scheduler ready for the step after the gap, whose `arguments` these are."""
+        links, state = {"sample": 0, **self._follow(arguments)}, vars(self._scheduler)
+        first_time = dict(state)
+        state.clear()
+        state.update(self._state)
+        results, self._state, self._results = [self._start], {}, []
+        for moment, others, dtypes, earlier, drawn_from in self._steps:
+            latents = results[0].to(dtypes[1])
+            given = {next(iter(others)): forecast.at(moment, latents).to(dtypes[0]), "sample": latents}
+            with _rewound(drawn_from):
+                results = tensors_in(self._step({**others, **given, **{k: results[i] for k, i in earlier.items()}}))
+        state.update({name: self._unless_edited(x, first_time.get(name)) for name, x in state.items()})
+        corrected = {name: self._unless_edited(results[i], arguments[name]) for name, i in links.items()}
+        return Replayed({**arguments, **corrected}, self._is_edited)
 
-        def unless_edited(new: Any, old: Any) -> Any:
-            # Chosen on the device. With the old arguments, the scheduler arrives where it was.
-            return torch.where(is_edited, old, new) if isinstance(new, torch.Tensor) and new is not old else new
+    def _follow(self, arguments: Arguments) -> dict[str, int]:
+        """Notes where the latents are not those that the last step returned. Returns the links to its results."""
+        latents = arguments["sample"]
+        casts = {latents.dtype, torch.bfloat16, torch.float16}  # A cast is no edit.
+        returned = self._latents.to(latents.device)
+        differs = [latents != returned.to(dtype) for dtype in casts]
+        self._is_edited |= torch.stack(differs).all(dim=0)
+        found = {name: i for name, x in arguments.items() for i, result in enumerate(self._results) if x is result}
+        return {name: i for name, i in found.items() if name != "sample"}
 
-        vars(self._scheduler).clear()
-        vars(self._scheduler).update(self._state)
-        latents = self._gap[0].arguments["sample"]
-        for tape, template, arguments in self._gap:
-            corrected = tape.run(template, latents.to(arguments["sample"]), arguments["sample"])
-            result = run({name: unless_edited(corrected[name], old) for name, old in arguments.items()})
-            latents = tensors_in(result)[0]
-        self.edits[:] = [is_edited | self.edits[0] if self.edits else is_edited]
-        self.drop_gap()
-        return result
-
-
-class _Noise(TorchFunctionMode):
-    was_drawn = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.was_drawn = self.was_drawn or getattr(func, "__name__", "") in RANDOM
-        return func(*args, **(kwargs or {}))
-
-
-def _snapshot(scheduler: object) -> dict[str, Any]:
-    """Schedulers replace their tensors, and change only the containers that hold their history."""
-    changing = (list, dict, set, deque)
-    return {name: copy.copy(x) if type(x) in changing else x for name, x in vars(scheduler).items()}
-
-
-def _differs(sample: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """Whether the scheduler gets other latents than it returned. A cast is no edit."""
-    result = result.to(sample.device)
-    casts = {sample.dtype, torch.bfloat16, torch.float16}
-    return torch.stack([(sample != result.to(dtype)).any() for dtype in casts]).all()
+    def _unless_edited(self, new: Any, old: Any) -> Any:
+        """Schedulers treat each value by itself, so an inpainted region is replayed although the rest is not."""
+        if type(new) is list and type(old) is list and len(new) == len(old):
+            return list(map(self._unless_edited, new, old))
+        if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor) and old.shape == self._is_edited.shape:
+            return torch.where(self._is_edited, old, new.to(old))
+        return new
 
 
-def with_latents(model_input: torch.Tensor, latents: torch.Tensor, earlier: torch.Tensor) -> torch.Tensor:
-    """A model's input with `latents` in place of `earlier`.
+def _saved(x: Any, latents: torch.Tensor) -> Any:
+    """Schedulers replace most of their tensors, but append to their history, and PNDM adds to one in place."""
+    if isinstance(x, torch.Tensor) and x.shape == latents.shape:
+        return x.clone()
+    return copy.copy(x) if type(x) in (list, dict, set, deque) else x
 
-    Pipelines repeat the latents for guidance and append conditions as channels or tokens, so they fill a corner. Only
-    values that equal `earlier` change: a blended first frame stays, and so does an input laid out in another way.
-    """
-    if model_input.ndim != earlier.ndim or model_input.ndim < 2 or len(model_input) % len(earlier):
-        return model_input
-    if any(ours > theirs for ours, theirs in zip(earlier.shape, model_input.shape, strict=True)):
-        return model_input
-    changed = model_input.clone()
-    corner = changed.unflatten(0, (-1, len(earlier)))[(slice(None), *map(slice, earlier.shape))]
-    corner.copy_(torch.where(corner == earlier.to(corner), latents.to(corner), corner))
-    return changed
+
+def _sources(generator: Any, device: torch.device) -> list[_Source]:
+    """All that a step could draw its noise from. Their states are on the host."""
+    given = generator if isinstance(generator, list | tuple) else [] if generator is None else [generator]
+    sources = [_Source(each.get_state, each.set_state) for each in (*given, torch.default_generator)]
+    if device.type not in ("cpu", "meta"):
+        module = torch.get_device_module(device)
+        sources.append(_Source(lambda: module.get_rng_state(device), lambda x: module.set_rng_state(x, device)))
+    return sources
+
+
+@contextlib.contextmanager
+def _rewound(states: list[tuple[_Source, torch.Tensor]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for source, state in states:
+            stack.callback(source.set_state, source.get_state())
+            source.set_state(state)
+        yield

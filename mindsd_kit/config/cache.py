@@ -15,7 +15,7 @@ FIRST_BLOCK_THRESHOLD = 0.1
 def _budget(value: object) -> float:
     budget = values.share(value, example=DEFAULT_BUDGET)
     if budget == 0:
-        raise ValueError("it is the share of steps that run the blocks, so write more than 0, such as 50%")
+        raise ValueError("it is the share of steps that are computed, so write more than 0, such as 50%")
     return budget
 
 

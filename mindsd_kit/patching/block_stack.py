@@ -1,6 +1,6 @@
-"""Runs a transformer without its blocks, whatever its family.
+"""Runs a transformer with only its first block, whatever its family. The `first_block` cache needs it.
 
-Each one embeds its input, loops over some lists of blocks, and ends in a head. So the lists are made to come up empty,
+Each one embeds its input, loops over some lists of blocks, and ends in a head. So the lists are made to end early,
 and the residual is added where the head begins. Whatever a loop adds between blocks, such as a ControlNet's hints, is
 then part of the residual. The blocks themselves are not touched, and keep their hooks and their compiled code.
 """
@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mindsd_kit import subclass
-from mindsd_kit.cache.nested import tensors_in
-from mindsd_kit.cache.placement import distance
+from mindsd_kit.cache.tensors import distance, tensors_in
 from mindsd_kit.models import Family, find_modules
 from mindsd_kit.patching import context
 
@@ -23,20 +22,19 @@ _SIDE_LISTS = ("vace", "refiner")  # They run before the main list, and feed it.
 
 
 class Stack(NamedTuple):
-    lists: list[torch.nn.ModuleList]  # The picture meets the first before the others.
+    lists: list[torch.nn.ModuleList]  # The image tokens meet the first before the others.
     heads: list[torch.nn.Module]
 
 
-def find(model: torch.nn.Module, family: Family, after_first: bool) -> Stack | None:
+def find(model: torch.nn.Module, family: Family) -> Stack | None:
     """None for a model of another build, such as a UNet."""
     children = dict(model.named_children())
     lists = _outermost_lists(model)
     owners = {module: name for name, blocks in lists.items() for module in blocks.modules()}
     names = list(dict.fromkeys(owners[each] for each in find_modules(model, family.self_attention) if each in owners))
-    if after_first:
-        names = [name for name in names if not any(word in name for word in _SIDE_LISTS)]
+    names = [name for name in names if not any(word in name for word in _SIDE_LISTS)]
     head = next((name for name in _HEADS if name in children), None)
-    if not names or head is None or not family.cacheable:
+    if not names or head is None:
         return None
     heads = [children[name] for name in (head, f"audio_{head}") if name in children]
     if isinstance(heads[0], torch.nn.ModuleDict):  # one for each patch size
@@ -74,17 +72,15 @@ class Cut:
     """What happens to the blocks in one pass. torch.compile can trace all of it but `decide`.
 
     Attributes:
-        after_first: the first block always runs, and the residual is that of the others.
-        given: the residuals that stand in for the blocks, one for each head. None runs them.
+        given: the residuals that stand in for the other blocks, one for each head. None runs them.
         has_base: the first residual is relative to the state where the cut begins. Not so if the head gets other
             tokens than the first block did; then the head's whole input is kept.
         decide: called after the first block. It may `skip`.
         found: the residuals, if the blocks ran.
-        first_residual: what the first block added, with `after_first`.
+        first_residual: what the first block added.
     """
 
-    def __init__(self, model: torch.nn.Module, after_first: bool = False) -> None:
-        self.after_first = after_first
+    def __init__(self) -> None:
         self.given: list[torch.Tensor] | None = None
         self.has_base = self.was_traced = False
         self.decide: Callable[[], object] | None = None
@@ -110,7 +106,7 @@ class Cut:
         return output
 
     def through(self, blocks: list[Any], is_first_list: bool) -> Iterator[Any]:
-        if not is_first_list or (self.given is not None and not self.after_first):
+        if not is_first_list:
             return iter(blocks if self.given is None else [])
         first = _Watched(blocks[0], self)
         self.was_traced = torch.compiler.is_compiling()
@@ -125,22 +121,18 @@ class Cut:
             yield from others
 
     def after_first_block(self, before: torch.Tensor, output: Any) -> None:
-        self._base = before
-        if self.after_first:
-            outputs = [x for x in tensors_in(output) if self._like(before, x) is not None] or tensors_in(output)[:1]
-            self._base, start = outputs[0], self._like(before, outputs[0])
-            if start is not None and len(outputs) > 1:  # as much text as picture, which is the one that moved less
-                is_second = distance(outputs[1], start) < distance(outputs[0], start)
-                self._base = torch.where(is_second, outputs[1], outputs[0])
-            self.first_residual = self._base if start is None else self._base - start
+        outputs = [x for x in tensors_in(output) if self._like(before, x) is not None] or tensors_in(output)[:1]
+        self._base, start = outputs[0], self._like(before, outputs[0])
+        if start is not None and len(outputs) > 1:  # There are as many text as image tokens. The latter moved less.
+            is_second = distance(outputs[1], start) < distance(outputs[0], start)
+            self._base = torch.where(is_second, outputs[1], outputs[0])
+        self.first_residual = self._base if start is None else self._base - start
 
     def at_head(self, state: torch.Tensor) -> torch.Tensor:
         number, self._heads = self._heads, self._heads + 1
         if self.given is not None:
-            residual = self.given[number]
-            base = self._base if self.after_first else self._like(state, residual)
-            is_relative = number == 0 and self.has_base and base is not None
-            return (base + residual if is_relative else residual).to(state.dtype)  # type: ignore[operator]
+            residual, base = self.given[number], self._base if number == 0 and self.has_base else None
+            return (residual if base is None else base + residual).to(state.dtype)
         if self._base is not None:
             base = self._like(self._base, state) if number == 0 else None
             self.has_base = self.has_base or base is not None

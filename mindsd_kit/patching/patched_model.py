@@ -92,10 +92,6 @@ class PatchedModel:
         ranks = current.ranks if (current := self.current) else None
         return statistic if ranks is None else ranks.add_up(statistic)
 
-    def agree_across_branches(self, statistic: torch.Tensor) -> torch.Tensor:
-        """The same, over both guidance branches where they run side by side. Both must ask in the same pass."""
-        return self.agree(statistic) if self.pair is None else self.pair.add_up(self.agree(statistic))
-
     def begin_pass(
         self, inputs: Mapping[str, torch.Tensor], sides: Sequence[int], positions: torch.Tensor | None, model: Any
     ) -> Pass:
@@ -121,6 +117,7 @@ class PatchedModel:
             current._replace(inputs={}, pipeline=None, model=None) if torch.is_grad_enabled() else None
         )
         generation.engine.begin_pass(step, window)
+        generation.engine.count_pass()
         for feature in self.features:
             feature.begin_pass(current)
         return current

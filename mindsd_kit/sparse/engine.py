@@ -62,12 +62,18 @@ class Engine:
         self.step, self.window = step, window
         self._memory.begin_pass(step)
         if step is not None:
-            self._tally.steps.setdefault((window, step.number), False)
+            self._tally.steps.setdefault((window, step.number), None)
 
-    def mark_cached(self, cached: bool = True) -> None:
-        """Whether the blocks were skipped in this step."""
-        if self.step is not None:
-            self._tally.steps[self.window, self.step.number] = cached
+    def count_pass(self) -> None:
+        self._tally.passes += 1
+
+    def count_cached(self, passes: int, calls: int) -> None:
+        """The passes and attention calls that a cache has saved. If none, the step counts as computed from now on."""
+        assert self.step is not None
+        tally, key = self._tally, (self.window, self.step.number)
+        tally.cached_passes += passes
+        tally.cached_calls += calls
+        tally.steps[key] = passes > 0 and tally.steps[key] is not False
 
     def end_generation(self) -> None:
         """Frees what was kept between steps. The report stays."""

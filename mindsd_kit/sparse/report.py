@@ -36,7 +36,7 @@ NOT_FINITE = "the error is unknown, because attention met NaN or infinity"
 
 @dataclass(frozen=True)
 class Report:
-    """The self-attention calls of one generation. Prints as a short table."""
+    """The passes and self-attention calls of one generation. Prints as one line and a short table."""
 
     sparse_calls: int
     dense_calls: dict[str, int]  # reason → count
@@ -52,12 +52,15 @@ class Report:
     precision: str = "full"  # what self-attention ran in: "full", "8bit" or "full+8bit"
     worst_head: HeadError | None = None
     cache_psnr: float | None = None  # the estimated PSNR of the final latents against uncached ones, in dB
+    passes_asked: int = 0  # calls of the denoiser by the pipeline
+    passes_run: int = 0  # those that no cache cut short
+    _cached_calls: int = field(default=0, repr=False)  # of self-attention, which a cache has saved
     _details: dict[str, str] = field(default_factory=dict, repr=False)  # the numbers behind a reason in `dense_calls`
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON, with the resolved config and the versions in use."""
         return {
-            **{key: value for key, value in vars(self).items() if key != "_details"},
+            **{key: value for key, value in vars(self).items() if not key.startswith("_")},
             "dense_calls": dict(self.dense_calls),
             "error": _number(self.error),
             "worst_layer": _plain(self.worst_layer),
@@ -69,6 +72,20 @@ class Report:
             "versions": versions(),
         }
 
+    def summary(self) -> str:
+        """The first printed line."""
+        parts = [f"{self.passes_run} of {self.passes_asked} passes ran"] if self.passes_asked else []
+        dense = sum(self.dense_calls.values())
+        if calls := self.sparse_calls + dense + self._cached_calls:
+            parts.append(f"{(self.sparse_calls * (self.work or 0) + dense) / calls:.0%} of all attention was computed")
+        elif self.passes_asked:  # A model of no known family has dense attention, which is not counted.
+            parts.append(f"{self.passes_run / self.passes_asked:.0%} of all attention was computed")
+        if self.cache_psnr is not None:
+            parts.append(f"the cache's estimated PSNR is {self.cache_psnr:.0f} dB")
+        elif self.passes_run < self.passes_asked:
+            parts.append("the cache's cost was not estimated")
+        return f"{'; '.join(parts) or 'No attention call was counted'}."
+
     def rows(self) -> list[tuple[str, str]]:
         """The printed table, as labels and values."""
         rows = [("sparse calls", str(self.sparse_calls)), ("dense calls", str(sum(self.dense_calls.values())))]
@@ -76,7 +93,7 @@ class Report:
         rows += [
             ("back end", self.backend or "none"),
             ("work", "no sparse calls" if self.work is None else f"{self.work:.1%} of dense, in the sparse calls"),
-            ("error", "not estimated" if self.error is None else f"{self.error:.3f} (estimated)"),
+            ("attention error", "not estimated" if self.error is None else f"{self.error:.3f} (estimated)"),
         ]
         if worst := self.worst_layer:
             rows.append(("worst layer", f"{worst.error:.3f} in layer {worst.layer} of {worst.model}"))
@@ -99,7 +116,7 @@ class Report:
     def __str__(self) -> str:
         rows = self.rows()
         width = max(len(label) for label, _ in rows)
-        return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+        return "\n".join([self.summary(), *(f"{label:<{width}}  {value}" for label, value in rows)])
 
 
 def _number(error: float | None) -> float | None:
@@ -163,7 +180,10 @@ class Tally:
     backends: Counter[str] = field(default_factory=Counter)
     dense_calls: Counter[str] = field(default_factory=Counter)
     precisions: Counter[str] = field(default_factory=Counter)  # Calls that it does not count ran in full.
-    steps: dict[tuple[int, int], bool] = field(default_factory=dict)  # (window, step) → whether it was cached
+    steps: dict[tuple[int, int], bool | None] = field(default_factory=dict)  # (window, step) → whether it was cached
+    passes: int = 0
+    cached_passes: int = 0
+    cached_calls: int = 0
     work: dict[torch.device, torch.Tensor] = field(default_factory=dict)
     # Each head's sum and highest, by layer, device and shape.
     errors: dict[tuple[Layer, torch.device, torch.Size], tuple[torch.Tensor, torch.Tensor]] = field(
@@ -210,5 +230,8 @@ class Tally:
             computed_steps=tuple(step for (_, step), is_cached in self.steps.items() if not is_cached),
             cached_steps=tuple(step for (_, step), is_cached in self.steps.items() if is_cached),
             precision=_joined_precisions(precisions),
+            passes_asked=self.passes,
+            passes_run=self.passes - self.cached_passes,
+            _cached_calls=self.cached_calls,
             _details={"min_tokens": "{:,} tokens; sparse attention starts at {:,}".format(*self.longest_too_short)},
         )

@@ -1,4 +1,4 @@
-"""The replay cache, mostly on models whose residual is linear in the step: there, replay must be exact."""
+"""The replay cache in stock pipelines, mostly with a model that is linear in the step: there, replay must be exact."""
 
 import sys
 
@@ -8,30 +8,24 @@ import torch
 from diffusers.modular_pipelines.wan.denoise import WanDenoiseStep
 
 from mindsd_kit import MindsdError, patch
-from mindsd_kit.cache.replay import Replay
 from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.evaluate.fidelity import psnr
 from tests.support import families, pipelines
-from tests.support.caching import COMPUTED, REPLAY, STEPS, block_runs, small
+from tests.support.caching import COMPUTED, REPLAY, STEPS, block_runs, flux_with_controlnet, small
 
 
 def make_linear(job):
-    """Each block then adds a pattern that depends on the prompt, and grows with the step."""
-    pipe, now = job.pipe, {}
+    """The model then returns a pattern that depends on the prompt, and grows with the step."""
+    pipe = job.pipe
 
-    def note_step(model, args, kwargs):
-        timestep = kwargs["timestep"] if "timestep" in kwargs else args[1]
-        now["step"] = int((pipe.scheduler.timesteps - timestep.max()).abs().argmin())
+    def forward(hidden_states, timestep, encoder_hidden_states, **_):
+        step = int((pipe.scheduler.timesteps - timestep.max()).abs().argmin())
+        pattern = torch.arange(hidden_states[0, :4].numel()).view_as(hidden_states[0, :4])
+        prompt = encoder_hidden_states[:, 0, 0].reshape(-1, *[1] * pattern.ndim)
+        return ((pattern * prompt).cos() + 0.2 * step * (2 * pattern + prompt).sin(),)
 
-    def block(hidden_states, encoder_hidden_states, *_, **__):
-        pattern = torch.arange(hidden_states[0].numel()).view_as(hidden_states[0])
-        prompt = encoder_hidden_states[:, :1, :1]
-        picture = hidden_states + pattern.cos() + 0.2 * now["step"] * (pattern + prompt).sin()
-        return picture if hasattr(job.model, "blocks") else (picture, encoder_hidden_states)
-
-    job.model.register_forward_pre_hook(note_step, with_kwargs=True)
-    for each in getattr(job.model, "blocks", None) or job.model.transformer_blocks:
-        each.forward = block
+    for model in filter(None, (job.model, getattr(pipe, "transformer_2", None))):
+        model.forward = forward
     return job
 
 
@@ -53,10 +47,6 @@ def error(result, expected):
     return float((result - expected).norm() / expected.norm())
 
 
-def without_replay(monkeypatch):
-    monkeypatch.setattr(Replay, "watch", lambda self, output, *_: output)
-
-
 def image_to_video():
     job, _ = families.build("wan_i2v")
     negative = -job.arguments["prompt_embeds"]
@@ -71,28 +61,42 @@ def inpainting():
     return pipelines.Job(pipe, **pictures, prompt="a cat", max_sequence_length=8, num_inference_steps=STEPS)
 
 
+def gap_errors(job, **arguments):
+    """The error of the result, and the largest one that a callback sees inside a gap."""
+    runs = [[], []]
+    for seen, cache in zip(runs, (None, REPLAY), strict=True):
+        handle = patch(job.pipe, "dense", cache=cache)
+        job(**arguments, callback_on_step_end=lambda *state, seen=seen: seen.append(state[-1]["latents"]) or {})
+    errors = list(map(error, runs[1], runs[0]))
+    return errors[-1], max(errors), handle.report()
+
+
+_RENEWING = d.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)
 _FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 SAMPLERS = {
     "euler": lambda: wan(d.FlowMatchEulerDiscreteScheduler(shift=3.0)),
     "unipc": lambda: wan(pipelines.wan_scheduler()),
     "dpm_solver": lambda: wan(d.DPMSolverMultistepScheduler(**_FLOW, solver_order=3)),
-    "ddim": lambda: cogvideox(d.DDIMScheduler(clip_sample=False, prediction_type="v_prediction")),
-    "ddim_with_changing_guidance": lambda: cogvideox(d.CogVideoXDDIMScheduler(), use_dynamic_cfg=True),
     "unipc_from_an_image": image_to_video,
     "unipc_with_a_timestep_for_each_token": lambda: small(expand_timesteps=True),
 }
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_replay_is_exact_where_interpolation_is(name, monkeypatch):
-    job = make_linear(SAMPLERS[name]())
-    expected = job()
-    handle = patch(job.pipe, "dense", cache=REPLAY)
+def test_replay_is_exact_where_interpolation_is(name):
     with torch.inference_mode(name == "unipc"):
-        assert error(job(), expected) < 1e-5
-    assert (handle.report().computed_steps, handle.report().notes) == (COMPUTED, ())
-    without_replay(monkeypatch)
-    assert error(job(), expected) > 1e-3
+        final, inside, report = gap_errors(make_linear(SAMPLERS[name]()))
+    assert final < 1e-5 < 1e-3 < inside
+    assert (report.computed_steps, report.notes) == (COMPUTED, ())
+
+
+@pytest.mark.parametrize("scheduler", [d.CogVideoXDDIMScheduler, d.CogVideoXDPMScheduler])
+def test_cogvideox_with_its_dynamic_guidance_is_closer_than_with_fewer_steps(scheduler):
+    job = cogvideox(scheduler(prediction_type="v_prediction", clip_sample=False), use_dynamic_cfg=True)
+    fewer = error(job(num_inference_steps=len(COMPUTED)), job())
+    final, _, report = gap_errors(job)
+    assert final < fewer / 2
+    assert (report.computed_steps, report.notes) == (COMPUTED, ())
 
 
 def test_a_modular_pipeline_is_replayed():
@@ -113,36 +117,134 @@ def test_a_modular_pipeline_is_replayed():
     assert handle.report().computed_steps == COMPUTED
 
 
-def _scale(pipe, step, timestep, tensors):
-    return {"latents": tensors["latents"] * 1.001}
+def test_inpainting_is_replayed_inside_its_mask():
+    job = inpainting()
+
+    def forward(hidden_states, timestep, **_):
+        step = int((job.pipe.scheduler.timesteps - 1000 * timestep.max()).abs().argmin())
+        return (step * torch.arange(hidden_states.numel()).view_as(hidden_states).sin(),)
+
+    job.model.forward = forward
+    final, inside, report = gap_errors(job)
+    assert final < 1e-5 < 1e-3 < inside
+    assert ["changed between steps" in note for note in report.notes] == [True]
+    assert report.cache_psnr is not None
 
 
-def _scale_in_place(pipe, step, timestep, tensors):
-    tensors["latents"][..., :2] *= 0.5
-    return {}
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_callbacks_edits_are_kept(in_place):
+    def halve(pipe, step, timestep, tensors):
+        latents = tensors["latents"] if in_place else tensors["latents"].clone()
+        latents[..., :2] *= 0.5
+        return {"latents": latents}
+
+    job = make_linear(wan(d.FlowMatchEulerDiscreteScheduler()))
+    expected = job(callback_on_step_end=halve)
+    handle = patch(job.pipe, "dense", cache=REPLAY, strict=True)
+    result = job(callback_on_step_end=halve)
+    assert error(result[..., 2:], expected[..., 2:]) < 1e-5
+    assert error(result[..., :2], expected[..., :2]) < 1e-2
+    assert ["changed between steps" in note for note in handle.report().notes] == [True]
+
+
+def test_a_second_expert_starts_afresh_within_the_budget():
+    job = small(experts=2)
+    expected, switch = job(), int((job.pipe.scheduler.timesteps >= 800).sum())
+    uncached_half = job(num_inference_steps=STEPS // 2)
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    assert error(job(), expected) < error(uncached_half, expected)
+    report = handle.report()
+    assert (switch in report.computed_steps, len(report.computed_steps), report.notes) == (True, STEPS // 2, ())
+
+
+@pytest.mark.parametrize("name", ["prompt_embeds", "negative_prompt_embeds"])
+@pytest.mark.parametrize("changes", [range(STEPS), [5], [6], [3, 4, 9]], ids=str)
+def test_a_step_with_another_prompt_is_computed(name, changes):
+    def swap(pipe, step, timestep, tensors):
+        return {name: -tensors[name]} if step + 1 in changes else {}
+
+    job = make_linear(wan(d.FlowMatchEulerDiscreteScheduler()))
+    job.arguments.update(callback_on_step_end=swap, callback_on_step_end_tensor_inputs=[name])
+    expected = job()
+    handle = patch(job.pipe, "dense", cache=REPLAY, dense_first_steps=2)
+    result, report = job(), handle.report()
+    assert error(result, expected) < 1e-5
+    assert set(changes) <= set(report.computed_steps)
+    assert report.passes_run == 2 * len(report.computed_steps)
+    assert ["encoder_hidden_states changed" in note for note in report.notes] == [True]
+
+
+def test_a_prompt_that_drifts_is_still_cached():
+    def drift(pipe, step, timestep, tensors):
+        return {"prompt_embeds": tensors["prompt_embeds"].lerp(-job.arguments["prompt_embeds"].flip(1), 0.02)}
+
+    job = small()
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    job(callback_on_step_end=drift, callback_on_step_end_tensor_inputs=["prompt_embeds"])
+    assert (handle.report().computed_steps, handle.report().notes) == (COMPUTED, ())
+
+
+def test_batched_guidance_may_stop():
+    job, _ = families.build("z_image")
+    negative = [-each[:5] for each in job.arguments["prompt_embeds"]]
+    job.arguments.update(num_inference_steps=20, negative_prompt_embeds=negative, guidance_scale=4, cfg_truncation=0.5)
+    expected = job()
+    handle = patch(job.pipe, "turbo")
+    assert error(job(), expected) < 0.06
+    assert len(handle.report().cached_steps) >= 8
+
+
+def test_a_controlnet_that_acts_on_some_steps_keeps_its_effect():
+    job = flux_with_controlnet()
+    window = {"control_guidance_start": 0.25, "control_guidance_end": 0.35}  # step 3 alone
+    expected, without = job(**window), job(controlnet_conditioning_scale=0.0)
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    assert (job(**window) - expected).norm() < 0.3 * (expected - without).norm()
+    assert {3, 4} <= set(handle.report().computed_steps)
+    job()
+    assert handle.report().computed_steps == COMPUTED
 
 
 @pytest.mark.parametrize(
-    ("make", "arguments", "reason"),
-    [
-        (lambda: cogvideox(d.DDIMScheduler()), {"eta": 1.0}, "draws noise"),
-        (lambda: cogvideox(d.CogVideoXDPMScheduler()), {}, "draws noise"),
-        (lambda: wan(d.FlowMatchEulerDiscreteScheduler(stochastic_sampling=True)), {}, "draws noise"),
-        (inpainting, {}, "changed between steps"),
-        (small, {"callback_on_step_end": _scale}, "changed between steps"),
-        (small, {"callback_on_step_end": _scale_in_place}, "changed between steps"),
-    ],
+    ("guider", "limit"),
+    [("ClassifierFreeGuidance", 1e-5), ("ClassifierFreeZeroStarGuidance", 3e-3)],  # Only the first is linear.
 )
-def test_what_cannot_be_replayed_is_predicted_and_says_so(make, arguments, reason, monkeypatch):
-    job = make()
-    handle = patch(job.pipe, "dense", cache=REPLAY, strict=True)
-    torch.manual_seed(0)
-    result, report = job(**arguments), handle.report()
-    assert report.computed_steps == COMPUTED
-    assert [reason in note for note in report.notes if "without replay" in note] == [True]
-    without_replay(monkeypatch)
-    torch.manual_seed(0)
-    assert torch.equal(result, job(**arguments))
+def test_a_guider_that_stops_is_followed(guider, limit):
+    job, _ = families.build("hunyuan_video_15")
+    job.pipe.guider = getattr(d, guider)(guidance_scale=4.0, stop=0.55)
+    for name in [name for name in job.arguments if name.startswith("prompt_embeds")]:
+        job.arguments[f"negative_{name}"] = job.arguments[name] if "mask" in name else -job.arguments[name]
+    job.arguments["num_inference_steps"] = 20
+    make_linear(job)
+    expected = job()
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    assert error(job(), expected) < limit
+    assert 11 in handle.report().computed_steps
+    assert len(handle.report().cached_steps) >= 8
+
+
+def test_a_skipped_step_does_not_enter_the_model():
+    job, entered = small(), []
+    job.model.register_forward_pre_hook(lambda *_: entered.append(job.pipe.scheduler.step_index or 0))
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    job()
+    report = handle.report()
+    assert entered == sorted(2 * COMPUTED)
+    assert str(report).startswith("12 of 24 passes ran; 50% of all attention was computed; the cache's estimated PSNR")
+    assert report.to_dict()["cache_psnr"] == report.cache_psnr > 20
+
+
+@pytest.mark.parametrize("scheduler", [d.FlowMatchLCMScheduler(), _RENEWING], ids=["lcm", "stochastic"])
+def test_a_preset_leaves_a_sampler_that_renews_its_noise_alone(scheduler):
+    job = wan(scheduler)
+    handle = patch(job.pipe, "turbo", strict=True)
+    job()
+    assert (handle.report().cached_steps, handle.report().cache_psnr) == ((), None)
+    assert any("not cached" in note and "renews its noise" in note for note in handle.report().notes)
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    job()
+    assert handle.report().computed_steps == COMPUTED
+    assert any("renews its noise" in note for note in handle.report().notes)
 
 
 def test_a_cast_between_steps_is_no_edit():
@@ -163,14 +265,8 @@ def test_guidance_may_come_and_go(on):
     with block_runs(job.pipe) as steps:
         assert job(callback_on_step_end=switch).isfinite().all()
     assert handle.report().computed_steps == tuple(dict.fromkeys(steps))
-    assert len(handle.report().cached_steps) >= 4
-
-
-def test_a_second_order_sampler_counts_whole_steps():
-    job = cogvideox(d.HeunDiscreteScheduler())
-    handle = patch(job.pipe, "dense", cache=REPLAY)
-    assert job().isfinite().all()
-    assert (handle.report().computed_steps, handle.report().notes) == (COMPUTED, ())
+    assert {step for step in range(2, STEPS) if (step in on) != (step - 1 in on)} <= set(steps)
+    assert len(handle.report().cached_steps) >= (4 if on.step == 1 else 0)
 
 
 def test_a_bare_model_needs_its_steps():
@@ -240,7 +336,7 @@ def test_a_budget_never_reads_from_the_device(monkeypatch):
     assert not [name for name in readers if "cache" in name or "block_stack" in name]
 
 
-def test_on_the_demo_model_both_gates_stay_close_and_replay_helps(monkeypatch):
+def test_on_the_demo_model_both_gates_stay_close_and_the_estimate_is_near():
     pipe = load_demo_pipeline()
     pipe.set_progress_bar_config(disable=True)
 
@@ -253,7 +349,6 @@ def test_on_the_demo_model_both_gates_stay_close_and_replay_helps(monkeypatch):
         assert psnr(generate(), dense) > 30
         counts.append(len(handle.report().computed_steps))
     assert 30 > counts[0] > counts[1]
-    patch(pipe, "dense", cache={"budget": 0.4})
-    replayed = psnr(generate(), dense)
-    without_replay(monkeypatch)
-    assert replayed > max(35, psnr(generate(), dense))
+    handle = patch(pipe, "dense", cache={"budget": 0.4})
+    assert (true := psnr(generate(), dense)) > 40
+    assert handle.report().cache_psnr == pytest.approx(true, abs=6)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
-from mindsd_kit.cache.placement import MIN_STEPS
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.errors import ConfigError
 from mindsd_kit.evaluate import fidelity
@@ -18,6 +17,7 @@ from mindsd_kit.evaluate.tune.state import State
 from mindsd_kit.evaluate.wording import counted, decibels
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.models import family_of
+from mindsd_kit.sparse.schedule import MIN_STEPS_TO_CACHE
 
 _NOTHING_DENSE = {"dense_first_steps": 0, "dense_last_steps": 0, "dense_first_layers": 0}
 
@@ -40,7 +40,7 @@ def find_space(runner: Runner, base: Config, calls: list[PipelineCall]) -> tuple
     cache, no_cache = base.cache.model_dump() if base.cache else {"method": "replay"}, None
     try:
         with runner.patched(load_config(base, cache=cache)):
-            if cache["method"] == "replay" and steps is not None and steps < MIN_STEPS:
+            if cache["method"] == "replay" and steps is not None and steps < MIN_STEPS_TO_CACHE:
                 no_cache = f"a schedule of {counted(steps, 'step')} is too short"
     except ConfigError as error:
         no_cache = str(error).partition(";")[0].removeprefix("cache: ")

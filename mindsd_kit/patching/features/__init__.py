@@ -13,7 +13,7 @@ from mindsd_kit.patching.patched_model import Feature
 # Installed in this order, and removed in reverse. An earlier feature's `around` is outside a later one's.
 FEATURES: list[type[Feature]] = [
     SparseSelfAttention,
-    ReplayCache,  # It must see both guidance branches, and the other cache only those that run here.
+    ReplayCache,  # A pass that it skips reaches none of the later ones.
     GuidanceParallel,
     FirstBlockCache,
     FusedLayers,

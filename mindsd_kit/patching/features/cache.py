@@ -1,35 +1,30 @@
-"""What the two step caches share: where they can go, and when they stand back."""
+"""What the two step caches share: the cases in which they are disabled, and how they say so."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
+from mindsd_kit.cache.schedulers import renews_noise
 from mindsd_kit.config import Config
 from mindsd_kit.errors import ConfigError
-from mindsd_kit.patching import block_stack, upstream
+from mindsd_kit.patching import upstream
 from mindsd_kit.patching.context import Pass, State
 from mindsd_kit.patching.patched_model import Feature, PatchedModel
 from mindsd_kit.sparse import schedule
 
 Call = Callable[..., Any]
 _TAKEN = "already has a cache"
+_RENEWS = "{} renews its noise at each step, so its steps have little in common"
 
 
-class CacheState(State):
-    def __init__(self) -> None:
-        self.records: dict[Hashable, Any] = {}
-        self.kept: Any = None
-
-    def release(self) -> None:
-        if isinstance(self.kept, tuple):
-            self.kept[1].drop_gap()
-        self.kept = None
+class _Readiness(State):
+    is_known = False
+    obstacle: str | None = None
 
 
 class StepCache(Feature):
     method: ClassVar[str]
-    after_first: ClassVar[bool] = False
 
     def __init__(self, patched: PatchedModel) -> None:
         super().__init__(patched)
@@ -41,51 +36,42 @@ class StepCache(Feature):
         return config.cache is not None and config.cache.method == cls.method
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
-        if not self.cache.from_preset and (obstacle := self._obstacle(target, model)):
+        if not self.cache.from_preset and (obstacle := self.obstacle(target, model)):
             fix = "disable that, or remove" if obstacle.endswith(_TAKEN) else "remove"
             raise ConfigError(f"cache: {obstacle}; {fix} the `cache` key")
 
-    def install(self, model: Any) -> None:
-        if stack := block_stack.find(model, self.patched.family, self.after_first):
-            block_stack.install(stack)
-
-    def remove(self, model: Any) -> None:
-        block_stack.remove(model)
-
     def begin_pass(self, current: Pass) -> None:
         if current.traced:
-            self._stand_back(current, "the model is called from inside a compiled graph")
+            self.disable(current, "the model is called from inside a compiled graph")
 
     def around(self, current: Pass, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        records = current.generation.state(CacheState).records
-        if self not in records:  # The user may have enabled a cache since the last generation.
-            records[self] = self._obstacle(current.pipeline, current.model)
-            self.install(current.model)  # Or replaced a list, whose blocks would then run on top of their residual.
-        if current.step is None:
-            obstacle = "the step is not known"
+        readiness = current.generation.state(_Readiness, self)
+        if not readiness.is_known:  # The user may have changed the pipeline since the last generation.
+            readiness.is_known, readiness.obstacle = True, self.obstacle(current.pipeline, current.model)
+            self.install(current.model)
+            self._check_sampler(current)
+        if current.step is None or torch.is_grad_enabled():
+            self._say(current, "the step is not known" if current.step is None else "gradients are on")
+        elif readiness.obstacle:
+            self._say(current, readiness.obstacle)
         else:
-            obstacle = "gradients are on" if torch.is_grad_enabled() else records[self]
-        if obstacle:
-            self._stand_back(current, obstacle)
-            return call(*args, **kwargs)
-        return self.cached(current, call, args, kwargs)
+            return self.cached(current, current.step, call, args, kwargs)
+        return call(*args, **kwargs)
 
-    def cached(self, current: Pass, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def cached(self, current: Pass, step: schedule.Step, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def state(self, current: Pass, make: Callable[[], Any]) -> Any:
-        """What is kept in this window, for whichever model ran last."""
-        state = current.generation.state(CacheState)
-        if state.kept is None:
-            state.kept = make()
-        return state.kept
+    def obstacle(self, pipeline: object, model: Any) -> str | None:
+        if upstream.has_cache_dit(pipeline) or upstream.has_cache_dit(model) or _has_diffusers_cache(model):
+            return f"{type(model).__name__} {_TAKEN}"
+        if not self.patched.family.cacheable:
+            return f"the step cache does not support {type(model).__name__}, whose family has cacheable=False"
+        return None
 
-    def was_cut(self, current: Pass, cut: block_stack.Cut) -> bool:
-        """After a computed pass: whether it left residuals. If not, the cache rests for this generation."""
-        if not cut.found:
-            reason = f"{type(current.model).__name__} does not loop over its lists of blocks"
-            current.generation.state(CacheState).records[self] = reason
-        return bool(cut.found)
+    def disable(self, current: Pass, reason: str) -> None:
+        """For the rest of the generation."""
+        current.generation.state(_Readiness, self).obstacle = reason
+        self._say(current, reason)
 
     def protected(self, step: schedule.Step) -> tuple[int, int]:
         """How many steps at each end the `dense_*` keys name."""
@@ -94,29 +80,17 @@ class StepCache(Feature):
             schedule.how_many(self.config.dense_last_steps, step),
         )
 
-    def count(self, current: Pass, was_skipped: bool) -> None:
-        """A step counts as cached only if no pass of it ran the blocks."""
-        assert current.step is not None
-        moment, records = (current.window, current.step.number), current.generation.state(CacheState).records
-        if not was_skipped:
-            records[StepCache] = moment
-        current.generation.engine.mark_cached(records.get(StepCache) != moment)
+    def _check_sampler(self, current: Pass) -> None:
+        if renews_noise(current.scheduler):
+            reason = _RENEWS.format(type(current.scheduler).__name__)
+            if self.cache.from_preset:
+                self.disable(current, reason)
+            else:
+                current.generation.note(f"the cache may give quite another result: {reason}")
 
-    def _obstacle(self, pipeline: object, model: Any) -> str | None:
-        if upstream.has_cache_dit(pipeline) or upstream.has_cache_dit(model) or _has_diffusers_cache(model):
-            return f"{type(model).__name__} {_TAKEN}"
-        if block_stack.find(model, self.patched.family, self.after_first) is None:
-            return f"the step cache does not support {type(model).__name__}, which is no plain stack of blocks"
-        return None
-
-    def _stand_back(self, current: Pass, reason: str) -> None:
+    def _say(self, current: Pass, reason: str) -> None:
         generation = current.generation
         (generation.note if self.cache.from_preset else generation.cannot)(f"steps were not cached: {reason}")
-
-
-def branch_of(current: Pass) -> Hashable:
-    """Passes share what is kept only if they are of one guidance branch and one size."""
-    return current.branch, tuple((name, x.shape, x.dtype) for name, x in current.inputs.items() if x.ndim > 1)
 
 
 def _has_diffusers_cache(model: torch.nn.Module) -> bool:
