@@ -30,9 +30,10 @@ class Conditioning:
             holds_latents = any(x is latents for x in tensors_in(value))
             for path, leaf in pytree.tree_flatten_with_path(value)[0]:
                 name = key + pytree.keystr(path)
-                is_free = holds_latents or bool(_TIME.search(name))
-                self._forms[name] = _form(leaf, is_free)
-                if is_free or not isinstance(leaf, torch.Tensor | float):
+                if _TIME.search(name):
+                    continue
+                self._forms[name] = _form(leaf)
+                if holds_latents or not isinstance(leaf, torch.Tensor | float):
                     continue
                 if self._forms[name] != before.get(name):
                     self._values[name] = _Values(bool(_FOLLOWS_LATENTS.search(name)))
@@ -44,10 +45,10 @@ class Conditioning:
         return next((name for name, flag in zip(jumps, flags, strict=True) if flag), None)
 
 
-def _form(leaf: object, is_free: bool) -> object:
+def _form(leaf: object) -> object:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.dtype
-    return leaf if isinstance(leaf, str | int) and not is_free else type(leaf)
+    return leaf if isinstance(leaf, str | int) else type(leaf)
 
 
 class _Values:
