@@ -22,6 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # For a machine with a GPU. It takes at most eight minutes, and writes gpu-report.json.
 test-gpu: .venv/installed-dev

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from mindsd_kit import load_config
+from mindsd_kit.cache.placement import planned_steps
 from mindsd_kit.evaluate.tune.search import Measurement, Search, search_calls
 from mindsd_kit.evaluate.tune.space import Point, Space
 from tests.support.made_up_models import MadeUpModel, every_point
@@ -138,3 +139,18 @@ def test_the_space_has_no_two_points_that_run_alike():
     assert {point.cache for point in every_point(PLAIN)} == {None}
     assert {point._replace(cache=None) for point in every_point(Space(DISTILLED.base, 4, 0, True))} == {Point()}
     assert {point.dense_first_steps for point in every_point(Space(BASE, None, 4, False))} == {0}
+
+
+@pytest.mark.parametrize("steps", [10, 12, 17])
+def test_no_two_budgets_that_come_to_the_same_steps_are_tried(steps):
+    def computed(point):
+        first, last, _ = (round(share * steps) for share in space.dense_shares(point))
+        return planned_steps(point.cache_budget or 1, steps, first, last)
+
+    space = Space(load_config(BASE, cache={"budget": 0.45}), steps, layers=30, cacheable=True)
+    assert space.start.cache_budget == 0.45
+    for harm in (0.05, 1, 5):
+        tried = {trial.point for trial in run(MadeUpModel(space, cache_harm=harm), budget=60)[2]}
+        assert len({(point._replace(cache_budget=None), computed(point)) for point in tried}) == len(tried) > 5
+    budgets = {space._plain(Point(cache_budget=budget)) for budget in (0.8, 0.65, 0.5, 0.4, 0.33, 0.25)}
+    assert len(set(map(computed, budgets))) == len(budgets)

@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from mindsd_kit.cache.placement import planned_steps
 from mindsd_kit.config import Config, load_config
 
 Amount = int | str  # a count, or a percentage
@@ -141,10 +142,17 @@ class Space:
         return [point for point in dict.fromkeys(map(self._plain, points)) if point != Point()]
 
     def _plain(self, point: Point) -> Point:
-        """Without the sparse settings, if they leave no call sparse."""
+        """One point for all that run alike: without settings that do nothing, and one budget for one set of steps."""
         first, last, layers = self.dense_shares(point)
-        is_sparse = point.sparsity and self.layers and first + last < 1 and layers < 1
-        return point if is_sparse else Point(*Point()[:5], *point[5:])
+        if not (point.sparsity and self.layers and first + last < 1 and layers < 1):
+            point = Point(*Point()[:5], *point[5:])
+        if point.cache_budget is None or self.steps is None:
+            return point
+        steps, ends = self.steps, [_count(amount, self.steps) for amount in point[2:4]]
+        computed = planned_steps(point.cache_budget, steps, *ends)
+        budgets = (self.base.cache and self.base.cache.budget, *_BUDGETS)
+        alike = next(budget for budget in budgets if budget and planned_steps(budget, steps, *ends) == computed)
+        return point._replace(cache_budget=alike if len(computed) < steps else None)
 
 
 def _count(amount: Amount, total: int) -> int:
