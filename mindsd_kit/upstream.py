@@ -1,6 +1,6 @@
 """The private names of torch that the operators need. They stand apart from the patcher's, which import diffusers."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
@@ -30,3 +30,8 @@ def reshaped(x: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 def extension_file() -> str:
     """torch's own native module, which links to its OpenMP runtime."""
     return torch._C.__file__
+
+
+def finish_fsdp_setup(root: Any) -> None:
+    """FSDP2 would do this at the first call, and take a block for the root if that were called before the model."""
+    root._get_fsdp_state()._lazy_init()

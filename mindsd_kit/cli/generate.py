@@ -42,6 +42,9 @@ def generate(
     guidance_parallel: Annotated[
         bool, Option("--guidance-parallel", help="Under torchrun, give each guidance branch its own processes.")
     ] = False,
+    shard_weights: Annotated[
+        bool, Option("--shard-weights", help="Under torchrun, let each process hold only a share of the weights.")
+    ] = False,
     compiled: flags.Compile = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -54,7 +57,12 @@ def generate(
     from mindsd_kit.generation.batch.folder import BatchFolder
     from mindsd_kit.generation.rows import read_requests
 
-    overrides = {"ulysses": ulysses, "guidance_parallel": guidance_parallel, "compile": compiled}
+    overrides = {
+        "ulysses": ulysses,
+        "guidance_parallel": guidance_parallel,
+        "shard_weights": shard_weights,
+        "compile": compiled,
+    }
     overrides = {key: value for key, value in overrides.items() if value}
     load_config(config, **overrides)
     opened = functools.partial(_opened, spec, config, overrides)

@@ -149,8 +149,9 @@ def refuse_several_processes() -> None:
 def refuse_parallelism(config: Config) -> None:
     if config.ulysses > 1:
         raise ConfigError(f"ulysses: {config.ulysses} cannot be measured in one process; write 1 for compare and tune")
-    if config.guidance_parallel:
-        raise ConfigError("guidance_parallel: true cannot be measured in one process; write false for compare and tune")
+    for key in ("guidance_parallel", "shard_weights"):
+        if getattr(config, key):
+            raise ConfigError(f"{key}: true cannot be measured in one process; write false for compare and tune")
 
 
 def _shapes(value: object) -> Hashable:

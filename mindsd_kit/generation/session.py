@@ -159,7 +159,9 @@ class Session:
         if self._loaded is None:
             first, *others = dict.fromkeys(map(self.variant, requests or [Request()]))
             # Where requests differ, a LoRA that fails to load must fail only its own.
-            loaded = load(self.resolved, Variant(first.pipeline_class, self.resolved.loras) if others else first)
+            loaded = load(
+                self.resolved, Variant(first.pipeline_class, self.resolved.loras) if others else first, self.config
+            )
             self._loaded = loaded, patch(loaded.pipeline, self.config)
         return self._loaded
 

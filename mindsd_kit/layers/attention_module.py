@@ -29,10 +29,11 @@ class SparseAttention:
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self._engine = Engine(load_config(config, **overrides))
         config = self.config
-        if config.cache is not None or config.ulysses > 1 or config.compile or config.guidance_parallel:
+        is_parallel = config.ulysses > 1 or config.guidance_parallel or config.shard_weights
+        if config.cache is not None or config.compile or is_parallel:
             raise ConfigError(
-                "`cache`, `compile`, `ulysses` and `guidance_parallel` set up a diffusers pipeline, so only patch() "
-                "takes them; remove them"
+                "`cache`, `compile`, `ulysses`, `guidance_parallel` and `shard_weights` set up a diffusers pipeline, "
+                "so only patch() takes them; remove them"
             )
 
     @property

@@ -22,7 +22,14 @@ def check_config(config: Config, device: torch.device, skeleton: Any) -> None:
         check_backend(config, device)
         with overridden(logging.getLogger("mindsd_kit"), "disabled", True):  # The real patch gives its warnings.
             patch(skeleton, config).remove()
-    check_processes(config.ulysses, config.guidance_parallel)
+    check_processes(config)
+
+
+def check_sharding(config: Config, spec: ModelSpec) -> None:
+    if config.shard_weights and spec.offload:
+        raise ArgumentError("--offload and shard_weights both decide where the weights lie; keep one of the two")
+    if config.shard_weights and any(file.endswith(".gguf") for file in spec.transformer or ()):
+        raise ArgumentError("shard_weights cannot shard a GGUF --transformer; use a .safetensors file, or write false")
 
 
 def check_backend(config: Config, device: torch.device) -> None:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit.config import Config
 from mindsd_kit.loading import loras, placing, weights
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.pipelines import sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
+from mindsd_kit.patching.features.sharded_weights import shard_pipeline
 from mindsd_kit.quantization import quantize
 
 logger = logging.getLogger("mindsd_kit.notes")
@@ -49,7 +51,7 @@ class LoadedModel:
         return pipeline
 
 
-def load(resolved: ResolvedSpec, variant: Variant | None = None) -> LoadedModel:
+def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config | None = None) -> LoadedModel:
     """The model on its device, ready to patch. The default variant is the checkpoint's class with the spec's LoRAs."""
     spec, checkpoint, dtypes = resolved.spec, resolved.checkpoint, resolved.dtypes
     variant = variant or Variant(checkpoint.pipeline_class, resolved.loras)
@@ -74,5 +76,9 @@ def load(resolved: ResolvedSpec, variant: Variant | None = None) -> LoadedModel:
         pipeline.vae.enable_tiling()
     elif spec.vae_tiling is False and hasattr(getattr(pipeline, "vae", None), "disable_tiling"):
         pipeline.vae.disable_tiling()  # The user's function may have enabled it.
-    loaded.device = placing.place(pipeline, resolved.device, spec)
+    if config is not None and config.shard_weights:
+        shard_pipeline(pipeline, config, resolved.device)
+        pipeline.to(resolved.device)
+    else:
+        loaded.device = placing.place(pipeline, resolved.device, spec)
     return loaded

@@ -69,7 +69,7 @@ class Team:
             groups.start_processes()
             self.rank = dist.get_rank()
             self._everyone = dist.new_group(backend="gloo", timeout=_PATIENCE)
-            self._peers = groups.peers(config.ulysses, config.guidance_parallel)
+            self._peers = groups.peers_of(config)
         self.group, self.groups = self.rank // degree, self.size // degree
         self.writes = writes_for_group(config)
 

@@ -45,6 +45,7 @@ class ResolvedSpec:
         return own
 
     def check_config(self, config: Config) -> None:
+        checks.check_sharding(config, self.spec)
         checks.check_config(config, self.device, self.skeleton)
 
 

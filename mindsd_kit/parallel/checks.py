@@ -1,7 +1,7 @@
 """What is refused before ranks share a generation. All but `check_inputs` can be asked before a model loads."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -16,12 +16,18 @@ _ROUNDING = 0.1  # Encoders may round differently on two devices. Two seeds diff
 
 
 def ranks_per_job(config: Config) -> int:
-    return config.ulysses * (2 if config.guidance_parallel else 1)
+    return math.prod(groups.job_shape(config))
 
 
-def check_processes(degree: int, guidance_parallel: bool = False) -> None:
-    if (size := groups.world_size()) % (needed := degree * (2 if guidance_parallel else 1)):
-        keys = [f"ulysses: {degree}"] * (degree > 1) + ["guidance_parallel"] * guidance_parallel
+def check_processes(config: Config) -> None:
+    size, needed = groups.world_size(), ranks_per_job(config)
+    if config.shard_weights and needed == 1:
+        raise ConfigError(
+            "shard_weights needs 2 or more processes, and there is 1; "
+            "write false, or start with `torchrun --nproc-per-node 2`"
+        )
+    if size % needed:
+        keys = [f"ulysses: {config.ulysses}"] * (config.ulysses > 1) + ["guidance_parallel"] * config.guidance_parallel
         raise ConfigError(
             f"{' with '.join(keys)} needs {needed} processes or a multiple, and there are {size}; "
             f"change the config, or start with `torchrun --nproc-per-node {needed}`"
@@ -46,10 +52,7 @@ def check_heads(heads: int, degree: int) -> None:
 
 def check_inputs(key: str, ranks: groups.RankGroups, inputs: Mapping[str, torch.Tensor]) -> None:
     """Raises on all ranks alike. Another seed would give a patchwork, and another size a collective that never ends."""
-    seen: list[dict[str, Any]] = [{name: (x.shape, _sample(x)) for name, x in inputs.items()}]
-    for group in filter(None, ranks):
-        seen = [each for rank in group.gather_objects(seen) for each in rank]
-    first, *others = seen
+    first, *others = ranks.gather_objects({name: (x.shape, _sample(x)) for name, x in inputs.items()})
     for other in others:
         for name in sorted({*first, *other}):
             (shape, ours), (other_shape, theirs) = (each.get(name, (None, None)) for each in (first, other))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from mindsd_kit.config import Config
 from mindsd_kit.errors import ArgumentError, MindsdError, OutOfMemoryError
 
 
@@ -81,12 +82,20 @@ class RankGroups(NamedTuple):
     sequence: Group | None = None  # those that split the tokens of its passes
     guidance: Group | None = None  # this rank and its peer in the other CFG branch
 
+    def gather_objects(self, value: object) -> list[Any]:
+        """The value of each of them."""
+        values = [value]
+        for group in filter(None, self):
+            values = [each for part in group.gather_objects(values) for each in part]
+        return values
+
 
 class Peers:
     """Neighbouring ranks: `degree` of them for each of the CFG branches that run side by side."""
 
     def __init__(self, degree: int, branches: int) -> None:
         self._is_guarded = self._has_failed = False
+        self._size, self._job_meshes = branches * degree, dict[str, DeviceMesh]()
         shape, names = (world_size() // (branches * degree), branches, degree), ("job", "guidance", "sequence")
         # A mesh on the CPU selects no device, and its groups have the default group's back ends.
         self._mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
@@ -96,6 +105,17 @@ class Peers:
         self.sequence = self._group("sequence") if degree > 1 else None
         self.guidance = self._group("guidance") if branches > 1 else None
 
+    def mesh(self, device_type: str) -> DeviceMesh:
+        """All of them, along one axis."""
+        if device_type not in self._job_meshes:
+            shape = (world_size() // self._size, self._size)
+            self._job_meshes[device_type] = init_device_mesh(device_type, shape, mesh_dim_names=("job", "rank"))["rank"]
+        return self._job_meshes[device_type]
+
+    def ready(self) -> None:
+        """Call before a collective of all of them that does not go through a `Group`."""
+        self._ready(across_branches=True)
+
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         """A MindsdError on one rank is raised on all, which would otherwise wait for it in their next collective."""
@@ -103,7 +123,7 @@ class Peers:
         self._is_guarded, self._has_failed = True, False
         try:
             yield
-            self._ready(across_branches=True)
+            self.ready()
             return
         except MindsdError as error:
             if not self._has_failed:
@@ -111,10 +131,7 @@ class Peers:
                 self._vote(True, across_branches=True)
         finally:
             self._is_guarded = False
-        for group in filter(None, (self.sequence, self.guidance)):
-            problem = next(filter(None, group.gather_objects(problem)), None)
-        assert problem is not None
-        raise problem
+        raise next(filter(None, RankGroups(self.sequence, self.guidance).gather_objects(problem)))
 
     def _group(self, axis: str) -> Group:
         ready = functools.partial(self._ready, across_branches=axis == "guidance")
@@ -131,10 +148,17 @@ class Peers:
         return self.guidance.any(failed) if self.guidance and (failed or across_branches) else failed
 
 
-def peers(degree: int, guidance_parallel: bool) -> Peers:
+def job_shape(config: Config) -> tuple[int, int]:
+    """The ranks for each CFG branch, and the number of branches that run side by side."""
+    if config.shard_weights and config.ulysses == 1 and not config.guidance_parallel:
+        return world_size(), 1
+    return config.ulysses, 2 if config.guidance_parallel else 1
+
+
+def peers_of(config: Config) -> Peers:
     """All ranks must ask together the first time. The groups last as long as the process group does."""
     start_processes()
-    return _peers(dist.group.WORLD, degree, 2 if guidance_parallel else 1)
+    return _peers(dist.group.WORLD, *job_shape(config))
 
 
 @functools.lru_cache(maxsize=8)

@@ -20,6 +20,10 @@ def gather_report(report: Report, ranks: RankGroups) -> Report:
 def _combine_branches(reports: list[Report]) -> Report:
     """Each guidance branch has made calls of its own, so theirs add up."""
     both, computed = combine_ranks(reports), {step for report in reports for step in report.computed_steps}
+    if both.config.cache is not None and both.config.cache.method == "first_block":  # `replay` sees both branches.
+        skipped = sum(report.passes_asked - report.passes_run for report in reports)
+        calls = sum(report._cached_calls for report in reports)
+        both = dataclasses.replace(both, passes_run=both.passes_asked - skipped, _cached_calls=calls)
     return dataclasses.replace(
         both,
         sparse_calls=sum(report.sparse_calls for report in reports),

@@ -46,6 +46,7 @@ class Pass(NamedTuple):
     index: int | None  # type: ignore[assignment]  # timesteps since the window began; a second-order step has two
     window: int  # from 0; a new one starts whenever the schedule does
     branch: Branch
+    turn: int  # earlier passes at this timestep, of any branch and model
     spans: tuple[Span, ...] | None  # the grids of the image or video and of its references; None if there are none
     inputs: Mapping[str, torch.Tensor]  # forward's tensor arguments by name, detached and unsplit
     pipeline: Any  # the one that is running, or None
@@ -101,8 +102,8 @@ class Generation:
         """Something that the config asks for is not being done. The report says so, and `strict` raises."""
         self.engine.cannot(text)
 
-    def branch(self, model: str, moment: Hashable, name: str | None, prompt: torch.Tensor | None) -> Branch:
-        """Call once for each pass. Those of one timestep have the same `moment`."""
+    def branch(self, model: str, moment: Hashable, name: str | None, prompt: torch.Tensor | None) -> tuple[Branch, int]:
+        """Call once for each pass, for its branch and turn. Those of one timestep have the same `moment`."""
         if name is None:
             fingerprint = None if prompt is None or prompt.is_meta else _fingerprint(prompt)
             name = self._prompts.setdefault(fingerprint, f"prompt {len(self._prompts)}")
@@ -110,7 +111,7 @@ class Generation:
             self._moment = self.window, moment
             self._repeats.clear()
         self._repeats[model, name] += 1
-        return Branch(name, self._repeats[model, name] - 1)
+        return Branch(name, self._repeats[model, name] - 1), self._repeats.total() - 1
 
     def next_window(self) -> None:
         self._end_window()
@@ -150,7 +151,7 @@ class Context:
         pipeline: the patched pipeline that is being called.
         generations: that call's, by patch. The pipeline's own comes first; a shared model may carry a later patch.
         extra_inputs: what the pipeline knows and never tells its model, for the family to read beside the arguments.
-        branch_name: from the model's `cache_context`.
+        branch_name, branch_options: the arguments of the model's `cache_context`.
         current: the forward pass that is under way.
     """
 
@@ -158,6 +159,7 @@ class Context:
     generations: dict[Any, Generation] = field(default_factory=dict)
     extra_inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     branch_name: str | None = None
+    branch_options: Mapping[str, Any] | None = None
     current: Pass | None = None
 
 

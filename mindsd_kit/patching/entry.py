@@ -53,7 +53,10 @@ def _wrapper_methods(base: Any) -> dict[str, Any]:
 def _methods(base: Any) -> dict[str, Any]:
     @contextlib.contextmanager
     def cache_context(self: Any, name: str, *args: Any, **kwargs: Any) -> Iterator[None]:
-        with context.using(branch_name=str(name)), base.cache_context(self, name, *args, **kwargs):
+        with (
+            context.using(branch_name=str(name), branch_options=kwargs),
+            base.cache_context(self, name, *args, **kwargs),
+        ):
             yield
 
     return {**_wrapper_methods(base), **({"cache_context": cache_context} if hasattr(base, "cache_context") else {})}
@@ -66,7 +69,7 @@ def _enter(model: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     companions.check_processors(model)
     current = _begin(patched, *_read(patched, args, kwargs), model)
     for feature in reversed(patched.features):
-        call = functools.partial(_around, feature, current, call)
+        call = functools.partial(_around, feature, call)
     with context.using(current=current):
         output = call(*args, **kwargs)
     # Only a patched pipeline says when a generation ends. Elsewhere, any pass of the last step may be its last.
@@ -76,7 +79,9 @@ def _enter(model: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return output
 
 
-def _around(feature: Feature, current: context.Pass, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _around(feature: Feature, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    current = context.get().current  # An outer feature may have replaced it.
+    assert current is not None
     return feature.around(current, call, args, kwargs)
 
 

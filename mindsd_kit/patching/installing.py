@@ -10,6 +10,7 @@ from mindsd_kit.config import Config
 from mindsd_kit.models import Family, family_of, is_denoiser, unknown
 from mindsd_kit.patching import entry
 from mindsd_kit.patching.features import FEATURES
+from mindsd_kit.patching.features.sharded_weights import check_shard_count
 from mindsd_kit.patching.features.sparse_attention import asks_for_sparse_attention
 from mindsd_kit.patching.patch_state import Patch
 from mindsd_kit.patching.patched_model import PatchedModel, patched_model_of
@@ -35,6 +36,7 @@ def patched_model_for(name: str, model: torch.nn.Module, family: Family, patch: 
 def applied(target: object, patch: Patch, patched_models: PatchedModels) -> Iterator[None]:
     """Replace the models' present patches. On any error, also in the `with` block, they are back."""
     for model, patched in patched_models.items():
+        check_shard_count(patched.name, model, patch.config)
         for feature in patched.features:
             feature.check(target, model, patched_model_of(model))
     with contextlib.ExitStack() as undo:
@@ -42,6 +44,8 @@ def applied(target: object, patch: Patch, patched_models: PatchedModels) -> Iter
             if (present := patched_model_of(model)) is not None:
                 uninstall(model)
                 undo.callback(install, model, present)
+            for feature in patched.features:
+                feature.prepare(target, model)
             install(model, patched)
             undo.callback(uninstall, model)
         yield

@@ -42,7 +42,7 @@ class PatchedModel:
         self.name, self.family, self.patch, self.config = name, family, patch, patch.config
         self.features: list[Feature] = []
         self.exchange: Exchange | None = None  # with `ulysses`
-        self.pair: Group | None = None  # with `guidance_parallel`: this rank and its peer in the other branch
+        self.replicas: Group | None = None  # with `shard_weights` alone: the ranks that all run the same passes
         self.forward_parameters = tuple(inspect.signature(type(model).forward).parameters)[1:]
         self.model_config = getattr(model, "config", None)
         self.layer_count = len(find_modules(model, family.self_attention))
@@ -89,7 +89,7 @@ class PatchedModel:
 
     def agree(self, statistic: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks that share this pass, so that all of them decide alike."""
-        ranks = current.ranks if (current := self.current) else None
+        ranks = self.replicas or (current.ranks if (current := self.current) else None)
         return statistic if ranks is None else ranks.add_up(statistic)
 
     def begin_pass(
@@ -100,7 +100,8 @@ class PatchedModel:
         timestep = Timestep.read(inputs.get(family.timestep), family.to_scheduler_time)
         generation, pipeline, scheduler = self.patch.locate(self.name, timestep)
         step, index, window = generation.clock.step, generation.clock.index, generation.window
-        branch = generation.branch(self.name, (index, timestep.value), running.branch_name, inputs.get(family.prompt))
+        moment = index, timestep.value
+        branch, turn = generation.branch(self.name, moment, running.branch_name, inputs.get(family.prompt))
 
         if positions is not None and family.decode is not None:
             grids = family.decode(positions)
@@ -111,7 +112,9 @@ class PatchedModel:
         if (ranks := self._sharing_ranks(model)) is not None:
             generation.ranks = generation.ranks._replace(sequence=ranks)
 
-        current = Pass(generation, self, step, index, window, branch, spans, inputs, pipeline, scheduler, model, ranks)
+        current = Pass(
+            generation, self, step, index, window, branch, turn, spans, inputs, pipeline, scheduler, model, ranks
+        )
         generation.traced_pass = current if current.traced else None
         self._awaiting_backward = (
             current._replace(inputs={}, pipeline=None, model=None) if torch.is_grad_enabled() else None
@@ -146,6 +149,9 @@ class Feature:
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         """Raise unless it can be installed. Nothing has changed yet, and the `present` patch is about to go."""
+
+    def prepare(self, target: object, model: Any) -> None:
+        """Make any change that outlasts the patch. All checks have passed, and the model has no patch on it."""
 
     def install(self, model: Any) -> None:
         pass

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mindsd_kit.upstream import write_count
+
 NATIVE = "native"
 SPLIT_UNSEEN = "this diffusers does not show whether the model is split over ranks"
 _DISPATCH = "diffusers.models.attention_dispatch"
@@ -153,6 +155,12 @@ def streams_weights(model: torch.nn.Module) -> bool:
     return any(group.stream is not None or group.offload_to_disk_path for group in groups)
 
 
+def is_offloaded(model: torch.nn.Module) -> bool:
+    """By accelerate, or by diffusers' group offload."""
+    names = [name for registry in filter(None, map(hooks_of, model.modules())) for name in registry.hooks]
+    return "group_offloading" in names or any(hasattr(module, "_hf_hook") for module in model.modules())
+
+
 def execution_device(module: torch.nn.Module) -> Any:
     """Where accelerate's hook will move an offloaded module to run, or None."""
     return getattr(getattr(module, "_hf_hook", None), "execution_device", None)
@@ -206,3 +214,17 @@ def is_recording_attentions(module: torch.nn.Module) -> bool:
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """True also where it cannot be told."""
     return bool(getattr(module, "_forward_hooks", True))
+
+
+def module_settings(model: torch.nn.Module) -> list[Any]:
+    """What decides a model's output beside its arguments: hooks, processors, adapters, flags and weights."""
+    found: list[Any] = []
+    for module in model.modules():
+        processor, registry = getattr(module, "processor", None), hooks_of(module)
+        found += [processor, vars(module).get("forward"), *module._forward_pre_hooks, *module._forward_hooks]
+        found += [*(registry.hooks if registry else ()), *map(repr, adapter_settings(module))]
+        found += [(id(weight), write_count(weight)) for weight in module.parameters(recurse=False)]
+        for value in (*vars(module).values(), *getattr(processor, "__dict__", {}).values()):
+            values = value if isinstance(value, list) else [value]  # An IP-Adapter has a list of scales.
+            found += [each for each in values if isinstance(each, int | float | str)]
+    return found

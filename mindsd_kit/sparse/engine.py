@@ -1,8 +1,9 @@
 """The dense-or-sparse choice, shared by `SparseAttention` and the patcher."""
 
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +75,16 @@ class Engine:
         tally.cached_passes += passes
         tally.cached_calls += calls
         tally.steps[key] = passes > 0 and tally.steps[key] is not False
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For calls that another rank also makes, and counts."""
+        tally = self._tally
+        self._tally = Tally(steps=tally.steps, notes=tally.notes, rules_used=tally.rules_used, warned=True)
+        try:
+            yield
+        finally:
+            self._tally = tally
 
     def end_generation(self) -> None:
         """Frees what was kept between steps. The report stays."""

@@ -7,7 +7,6 @@ import pytest
 
 from mindsd_kit import MindsdError, patch
 from mindsd_kit.models import FAMILIES, family_of
-from mindsd_kit.patching.features import guidance
 from mindsd_kit.patching.features.fused_layers import norms, rotary
 from tests.support import families
 
@@ -22,9 +21,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 ROWS, DEVICE_ROWS = rows("models.md", 1), rows("devices.md", 0)
 
 
-def test_they_list_every_family_and_every_guided_pipeline():
+def test_they_list_every_family():
     assert list(ROWS) == list(DEVICE_ROWS) == list(FAMILIES)
-    assert re.findall(r"`(\w+)`", " ".join(row[3] for row in DEVICE_ROWS.values())) == list(guidance.PIPELINES)
 
 
 def lacks_only_processes(pipe, **keys):
@@ -51,10 +49,9 @@ def test_its_rows_are_true(name):
     found = [any(True for _ in swap.find(job.model)) for swap in (norms.RMS, norms.MODULATED, rotary.ROTARY)]
     assert fused == ("yes" if all(found[1:]) else "in part" if any(found) else "no")
 
-    _, ulysses, caches, guided = DEVICE_ROWS[type(job.model).__name__]
+    _, ulysses, caches = DEVICE_ROWS[type(job.model).__name__]
     assert (ulysses == "yes") == lacks_only_processes(job.pipe, ulysses=2)
     taken = [
         kind for kind in ("replay", "first_block") if lacks_only_processes(job.pipe, ulysses=2, cache={"method": kind})
     ]
     assert taken == {"both": ["replay", "first_block"], "`replay`": ["replay"], "\N{EN DASH}": []}[caches]
-    assert (f"`{type(job.pipe).__name__}`" in guided) == lacks_only_processes(job.pipe, guidance_parallel=True)

@@ -6,7 +6,6 @@ import dataclasses
 import gc
 import inspect
 import threading
-import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +16,6 @@ import torch
 from mindsd_kit import patch, unpatch
 from mindsd_kit.errors import BusyError, FallbackError
 from mindsd_kit.models import FAMILIES
-from mindsd_kit.parallel import groups
 from mindsd_kit.patching import features, set_aside
 from mindsd_kit.patching.context import State
 from mindsd_kit.patching.patch_state import PipelineFeature, patch_of
@@ -108,15 +106,6 @@ def test_a_helper_that_holds_the_scheduler_is_no_pipeline(job, is_bare):
     handle = patch(job.model if is_bare else job.pipe, CONFIG)
     denoise(job)
     assert calls(handle) == (3, 2, 1)
-
-
-def test_a_users_loop_gets_no_placeholder_from_guidance_parallel(job, monkeypatch):
-    expected, pair = denoise(job), types.SimpleNamespace(rank=1, gather_objects=lambda value: [value])
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(groups, "peers", lambda *_, **__: types.SimpleNamespace(guidance=pair))
-    handle = patch(job.pipe, "dense", guidance_parallel=True)
-    assert torch.equal(denoise(job), expected)
-    assert "guidance was not run in parallel" in handle.report().notes[0]
 
 
 def test_a_deep_copy_is_patched_and_shares_nothing(job):

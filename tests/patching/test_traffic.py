@@ -41,7 +41,7 @@ def test_wan_14b_at_720p_sends_what_the_docs_say(ranks, monkeypatch):
     wire, members = Wire(ranks), SimpleNamespace(rank=lambda: 0, size=lambda: ranks)
     for name in ("all_to_all_single", "all_gather", "all_gather_object"):
         monkeypatch.setattr(torch.distributed, name, getattr(wire, name))
-    monkeypatch.setattr(groups, "peers", lambda *_: SimpleNamespace(sequence=groups.Group(members, members)))
+    monkeypatch.setattr(groups, "peers_of", lambda *_: SimpleNamespace(sequence=groups.Group(members, members)))
     monkeypatch.setenv("WORLD_SIZE", str(ranks))
     with torch.device("meta"):
         model = diffusers.WanTransformer3DModel(num_layers=LAYERS, num_attention_heads=HEADS).to(torch.bfloat16)

@@ -4,13 +4,15 @@ import socket
 import subprocess
 import sys
 
+import accelerate
 import diffusers
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from mindsd_kit import MindsdError, patch
-from tests.support import families
+from tests.support import families, pipelines
 from tests.support.marks import needs_ulysses
 
 
@@ -36,8 +38,8 @@ def torchrun(folder, root, *arguments, processes=2):
     ("processes", "cases"),
     [
         (2, "quick example"),
-        pytest.param(2, "every_family combinations", marks=pytest.mark.full),
-        pytest.param(4, "quick every_family combinations", marks=pytest.mark.full),
+        pytest.param(2, "every_family combinations guidance sharding", marks=pytest.mark.full),
+        pytest.param(4, "quick every_family combinations guidance", marks=pytest.mark.full),
     ],
 )
 def test_several_processes_equal_one(tmp_path, pytestconfig, processes, cases):
@@ -50,7 +52,8 @@ def test_several_processes_equal_one(tmp_path, pytestconfig, processes, cases):
 @needs_ulysses
 def test_generate_writes_one_file(tmp_path, pytestconfig):
     command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "9", "--json"]
-    data = json.loads(torchrun(tmp_path, pytestconfig.rootpath, *command, "--output", "two.png", "--ulysses", 2))
+    split = ["--ulysses", 2, "--shard-weights"]
+    data = json.loads(torchrun(tmp_path, pytestconfig.rootpath, *command, "--output", "two.png", *split))
     assert os.listdir(tmp_path) == ["two.png"]
     assert data["report"]["sparse_calls"] > 0
     assert data["report"]["notes"] == ["covers 2 ranks"]
@@ -79,11 +82,6 @@ def test_a_killed_rank_ends_the_job_and_resume_loses_nothing(tmp_path, pytestcon
     assert [(each["prompt"], each["status"]) for each in records()[1:]] == [("green", "done"), ("blue", "done")]
 
 
-class OwnLoop(diffusers.WanPipeline):
-    def __call__(self, *args, **kwargs):
-        return super().__call__(*args, **kwargs)
-
-
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
@@ -94,7 +92,7 @@ class OwnLoop(diffusers.WanPipeline):
         ("wan", {"ulysses": 2, "guidance_parallel": True}, "ulysses: 2 with guidance_parallel needs 4 processes"),
         ("pixart", {"ulysses": 2}, "cannot be split"),
         ("kandinsky", {"ulysses": 2, "cache": {"threshold": 0.1}}, "use method: replay"),
-        ("cogvideox", {"guidance_parallel": True}, "the loop of CogVideoXPipeline has not been tested"),
+        ("wan", {"shard_weights": True}, "shard_weights needs 2 or more processes"),
     ],
 )
 def test_refused_before_anything_changes(name, keys, message):
@@ -104,9 +102,15 @@ def test_refused_before_anything_changes(name, keys, message):
     assert not job.model._forward_pre_hooks
 
 
-def test_guidance_parallel_needs_a_loop_that_it_knows():
-    job, _ = families.build("wan")
-    with pytest.raises(MindsdError, match="a bare model has no guidance"):
-        patch(job.model, guidance_parallel=True)
-    with pytest.raises(MindsdError, match="OwnLoop has not been tested"):
-        patch(OwnLoop(**job.pipe.components), guidance_parallel=True)
+def test_what_cannot_be_sharded_is_refused_before_any_weight_moves(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    pipe = pipelines.complete_wan()
+    with pytest.raises(MindsdError, match=r"decides for each branch alone; use method: replay"):
+        patch(pipe, shard_weights=True, guidance_parallel=True, cache={"method": "first_block"})
+    diffusers.hooks.apply_group_offloading(pipe.text_encoder, torch.device("cpu"), offload_type="leaf_level")
+    with pytest.raises(MindsdError, match="text_encoder is offloaded"):
+        patch(pipe, shard_weights=True)
+    pipe.text_encoder = None
+    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+    with pytest.raises(MindsdError, match="transformer is offloaded"):
+        patch(pipe, shard_weights=True)

@@ -5,6 +5,7 @@ from mindsd_kit.patching.features.first_block_cache import FirstBlockCache
 from mindsd_kit.patching.features.fused_layers import FusedLayers
 from mindsd_kit.patching.features.guidance import GuidanceParallel
 from mindsd_kit.patching.features.replay_cache import ReplayCache
+from mindsd_kit.patching.features.sharded_weights import ShardedWeights
 from mindsd_kit.patching.features.sparse_attention import SparseSelfAttention
 from mindsd_kit.patching.features.ulysses import Ulysses
 from mindsd_kit.patching.patch_state import PipelineFeature
@@ -15,6 +16,7 @@ FEATURES: list[type[Feature]] = [
     SparseSelfAttention,
     ReplayCache,  # A pass that it skips reaches none of the later ones.
     GuidanceParallel,
+    ShardedWeights,
     FirstBlockCache,
     FusedLayers,
     Ulysses,

@@ -1,77 +1,64 @@
-"""The `guidance_parallel` key: the conditional and the unconditional pass run side by side, on two groups of ranks.
+"""The `guidance_parallel` key: the two passes of classifier-free guidance run side by side, on two groups of ranks.
 
-The pipeline still calls one after the other. A rank skips the pass that is not its own, and the first result is a
-placeholder until the second call fills it in. So the pipeline must not touch the first before the second is back.
+The pipeline still makes one call after the other, and every call returns its real result. During a step's first call,
+the second group runs the second call ahead of time, on predicted arguments. That result is used only if the call then
+comes as predicted. Otherwise, and in the first step, both groups compute it.
 """
 
-import inspect
-from collections.abc import Callable, Hashable
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+from mindsd_kit.cache.tensors import map_tensors, tensors_in
 from mindsd_kit.config import Config
-from mindsd_kit.errors import ConfigError
-from mindsd_kit.parallel import checks, groups
+from mindsd_kit.parallel import checks, groups, lookahead
+from mindsd_kit.parallel.lookahead import Arguments, Pattern
+from mindsd_kit.patching import context, upstream
 from mindsd_kit.patching.companions import check_companions
 from mindsd_kit.patching.context import Pass, State
 from mindsd_kit.patching.patched_model import Feature, PatchedModel
 
+Call = Callable[..., Any]
 _KEY = "guidance_parallel"
-_Branches = tuple[str, str] | None  # their names, if this step has two
+_NOT_PARALLEL = "guidance was not run in parallel {}"
+_ONE_PASS = _NOT_PARALLEL.format("in steps that call the model only once")
+_CHANGED = _NOT_PARALLEL.format("in steps whose second call of the model could not be predicted")
 
 
-def _wan(pipeline: Any) -> _Branches:
-    return ("cond", "uncond") if pipeline.do_classifier_free_guidance else None
+class _Expected(NamedTuple):
+    """What an earlier step has shown about a second call."""
+
+    pattern: Pattern
+    second: Pass
+    is_trusted: bool  # After a wrong prediction, one has to come true before work is spent on the next.
 
 
-def _guider(pipeline: Any) -> _Branches:
-    is_plain = type(pipeline.guider).__name__ == "ClassifierFreeGuidance" and pipeline.guider.num_conditions == 2
-    return ("pred_cond", "pred_uncond") if is_plain else None
+@dataclass
+class _First:
+    """A first call, which waits for its second."""
+
+    current: Pass
+    arguments: Arguments
+    prediction: Arguments | None
+    output_layout: Any
+    settings: list[Any]  # of the model, after the call
+    is_pure: bool  # It takes and returns plain data, and has left its arguments alone.
+    ahead: Any  # the second call's output on the predicted arguments, or None
 
 
-# Each is tested against one process.
-PIPELINES: dict[str, Callable[[Any], _Branches]] = {
-    "WanPipeline": _wan,
-    "WanImageToVideoPipeline": _wan,
-    "WanVACEPipeline": _wan,
-    "HunyuanVideo15Pipeline": _guider,
-}
+class _Lookahead(State):
+    """All denoisers share it, so that a second expert starts with what the first has learned."""
 
-
-class _Turns(State):
     def __init__(self) -> None:
         self.checked: set[Feature] = set()
-        self.turns: dict[Hashable, int] = {}
-        self.first: Any = None
+        self.expected: dict[int, _Expected] = {}  # by the first call's turn, since a step may have several pairs
+        self.first: _First | None = None
 
     def release(self) -> None:
-        self.turns, self.first = {}, None
-
-
-def check_pipeline(class_name: str) -> None:
-    if class_name not in PIPELINES:
-        raise ConfigError(
-            f"guidance_parallel: the loop of {class_name} has not been tested with it; write false. "
-            f"These have: {', '.join(PIPELINES)}"
-        )
-
-
-def turn_of(current: Pass) -> int | None:
-    """The rank of each pair that runs this pass, or None if both do. It is kept, since replay repeats a pass later."""
-    return current.generation.state(_Turns).turns.get(_turn_key(current))
-
-
-def _turn_key(current: Pass) -> Hashable:
-    return "turn", current.index, current.branch
-
-
-def _loop_name(pipeline: object) -> str:
-    """The class whose `__call__` runs, behind any decorators. A subclass with a loop of its own has its own name."""
-    call = inspect.unwrap(type(pipeline).__call__)
-    name = getattr(call, "__qualname__", "").removesuffix(".__call__")
-    is_stock = getattr(call, "__module__", "").startswith("diffusers.")
-    return name if is_stock else f"{getattr(call, '__module__', 'your')}'s {type(pipeline).__name__}"
+        self.expected, self.first = {}, None
 
 
 class GuidanceParallel(Feature):
@@ -80,38 +67,111 @@ class GuidanceParallel(Feature):
         return config.guidance_parallel
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
-        if isinstance(target, torch.nn.Module):
-            raise ConfigError("guidance_parallel: a bare model has no guidance; patch its pipeline, or write false")
-        check_pipeline(_loop_name(target))
         check_companions(_KEY, target, model)
-        checks.check_processes(self.config.ulysses, guidance_parallel=True)
+        checks.check_processes(self.config)
 
     def install(self, model: Any) -> None:
-        pair = groups.peers(self.config.ulysses, guidance_parallel=True).guidance
+        pair = groups.peers_of(self.config).guidance
         assert pair is not None
-        self._pair = self.patched.pair = pair
+        self._pair = pair
 
     def begin_pass(self, current: Pass) -> None:
-        generation, branches_of = current.generation, PIPELINES.get(_loop_name(current.pipeline))
-        if not current.traced and self not in generation.state(_Turns).checked:
+        generation, state = current.generation, current.generation.state(_Lookahead)
+        if current.traced:
+            generation.cannot(_NOT_PARALLEL.format("because the model is called from inside a compiled graph"))
+        elif self not in state.checked:  # The user may have changed the model since the last generation.
+            generation.ranks = generation.ranks._replace(guidance=self._pair)
             check_companions(_KEY, current.pipeline, current.model)
-            checks.check_inputs(_KEY, generation.ranks._replace(guidance=self._pair), current.inputs)
-            generation.state(_Turns).checked.add(self)
-        if current.traced or generation.caller is None or branches_of is None or current.step is None:
-            generation.cannot("guidance was not run in parallel: that has not been tested with this caller")
-        elif current.branch.name in (branches := branches_of(current.pipeline) or ()):
-            generation.state(_Turns).turns[_turn_key(current)] = branches.index(current.branch.name)
-        else:
-            generation.note("steps without two guidance branches ran on both groups of ranks alike")
+            checks.check_inputs(_KEY, generation.ranks, current.inputs)
+            state.checked.add(self)
 
-    def around(self, current: Pass, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (turn := turn_of(current)) is None:
-            return call(*args, **kwargs)
-        state, own = current.generation.state(_Turns), call(*args, **kwargs)[0] if turn == self._pair.rank else None
-        if turn == 0:
-            state.first = current.inputs["hidden_states"].new_empty(0) if own is None else own
-            return (state.first,)
+    def around(self, current: Pass, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            current.generation.cannot(_NOT_PARALLEL.format("because gradients are on"))
+            with self._counted_once(current):
+                return call(*args, **kwargs)
+        state = current.generation.state(_Lookahead)
+        arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
         first, state.first = state.first, None
-        first.data, second = self._pair.gather(first if own is None else own)
-        current.generation.ranks = current.generation.ranks._replace(guidance=self._pair)
-        return (second,)
+        if first is not None and _is_pair(first.current, current):
+            return self._second(current, call, arguments, first, state)
+        if first is not None and first.current.turn == 0:
+            current.generation.note(_ONE_PASS)
+        if first is not None:
+            state.expected.pop(first.current.turn, None)
+        return self._first(current, call, arguments, state)
+
+    def _first(self, current: Pass, call: Call, arguments: Arguments, state: _Lookahead) -> Any:
+        kept, expected = lookahead.copied(arguments), state.expected.get(current.turn)
+        prediction = None if expected is None else expected.pattern.predict(kept)
+        if expected is not None and expected.is_trusted and prediction is not None:
+            own = _run(call, arguments) if self._pair.rank == 0 else _run_ahead(current, expected, call, prediction)
+            output, ahead = self._exchange(own)
+        else:
+            output, ahead = self._run_on_both(current, call, arguments), None
+        is_pure = lookahead.is_plain(output) and lookahead.same(kept, arguments)
+        settings = upstream.module_settings(current.model)
+        state.first = _First(current, kept, prediction, lookahead.layout(output), settings, is_pure, ahead)
+        return output
+
+    def _second(self, current: Pass, call: Call, arguments: Arguments, first: _First, state: _Lookahead) -> Any:
+        ranks, turn = current.generation.ranks, first.current.turn
+        expected = state.expected.pop(turn, None)
+        # A guider or a loop may change hooks, processors or LoRAs between the calls, which no argument shows.
+        is_pure = first.is_pure and first.settings == upstream.module_settings(current.model)
+        is_expected = expected is not None and expected.second.spans == current.spans
+        came_true = all(ranks.gather_objects(is_pure and is_expected and lookahead.same(first.prediction, arguments)))
+        if came_true and first.ahead is not None:
+            output = first.ahead
+        else:
+            kept = lookahead.copied(arguments)
+            output = self._run_on_both(current, call, arguments)
+            is_pure = is_pure and lookahead.same(kept, arguments) and lookahead.layout(output) == first.output_layout
+            is_trusted, expected = came_true or expected is None, None
+            if all(ranks.gather_objects(is_pure)):
+                expected = _Expected(Pattern.learn(first.arguments, kept), current, is_trusted)
+            if expected is None or not is_trusted:
+                current.generation.note(_CHANGED)
+        # Nothing tells that a user's loop is over, and the VAE needs the memory.
+        if expected is not None and (current.step is None or current.step.number + 1 < current.step.total):
+            state.expected[turn] = expected
+        return output
+
+    def _run_on_both(self, current: Pass, call: Call, arguments: Arguments) -> Any:
+        """Both groups go on with the result of one, so that rounding cannot make them drift apart."""
+        with self._counted_once(current):
+            return self._exchange(_run(call, arguments))[current.turn % 2]
+
+    def _counted_once(self, current: Pass) -> contextlib.AbstractContextManager[None]:
+        is_ours = current.turn % 2 == self._pair.rank
+        return contextlib.nullcontext() if is_ours else current.generation.engine.uncounted()
+
+    def _exchange(self, own: Any) -> list[Any]:
+        """Each group's output."""
+        parts: list[list[torch.Tensor]] = [self._pair.gather(x) for x in tensors_in(own)]
+        return [_filled(own, [pair[group] for pair in parts]) for group in (0, 1)]
+
+
+def _is_pair(first: Pass, second: Pass) -> bool:
+    is_next = first.turn % 2 == 0 and second.turn == first.turn + 1
+    return is_next and first.owner is second.owner and first.index == second.index
+
+
+def _filled(output: Any, tensors: list[torch.Tensor]) -> Any:
+    return map_tensors(lambda _: tensors.pop(0), output)
+
+
+def _run(call: Call, arguments: Arguments) -> Any:
+    args = [value for name, value in arguments.items() if isinstance(name, int)]
+    return call(*args, **{name: value for name, value in arguments.items() if isinstance(name, str)})
+
+
+def _run_ahead(first: Pass, expected: _Expected, call: Call, arguments: Arguments) -> Any:
+    """As the second pass, so that whatever keeps state for each branch finds the right one."""
+    earlier, options = expected.second, context.get().branch_options
+    tensors = {name: x for name, x in arguments.items() if isinstance(name, str) and isinstance(x, torch.Tensor)}
+    inputs = {**earlier.inputs, **tensors}
+    second = first._replace(turn=earlier.turn, branch=earlier.branch, spans=earlier.spans, inputs=inputs)
+    named = contextlib.nullcontext() if options is None else first.model.cache_context(second.branch.name, **options)
+    with named, context.using(current=second):
+        return _run(call, arguments)

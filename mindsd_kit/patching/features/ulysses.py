@@ -38,11 +38,11 @@ class Ulysses(Feature):
         if plan.needs_last_block and cache is not None and cache.method == "first_block":
             raise ConfigError(f"ulysses: a split {type(model).__name__} has no first_block cache; use method: replay")
         check_companions("ulysses", target, model)
-        checks.check_processes(self.config.ulysses, self.config.guidance_parallel)
+        checks.check_processes(self.config)
         versions.require_ulysses()
 
     def install(self, model: Any) -> None:
-        group = groups.peers(self.config.ulysses, self.config.guidance_parallel).sequence
+        group = groups.peers_of(self.config).sequence
         assert group is not None
         self._exchange = self.patched.exchange = Exchange(group, text_is_first=self.patched.family.text != "last")
         try:
