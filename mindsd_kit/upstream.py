@@ -4,8 +4,11 @@ from typing import Any, TypeGuard
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["is_fake", "pytree"]
+__all__ = ["TorchDispatchMode", "is_fake", "pytree"]
+
+SCALAR_READ = torch.ops.aten._local_scalar_dense.default
 
 try:
     from torch._subclasses.fake_tensor import is_fake

@@ -115,6 +115,7 @@ class Config(Checked):
     strict: Flag = False
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
     cache: Annotated[Cache | None, BeforeValidator(_cache)] = None
+    decode: Annotated[str, BeforeValidator(lambda value: values.choice(value, ("stock", "fast")))] = "stock"
     compile: Flag = False
     ulysses: Annotated[int, BeforeValidator(lambda value: values.count(value, 1))] = 1
     guidance_parallel: Flag = False

@@ -29,6 +29,8 @@ class SparseAttention:
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self._engine = Engine(load_config(config, **overrides))
         config = self.config
+        if "decode" in overrides and config.decode == "fast":
+            raise ConfigError("decode: an attention layer has no VAE; remove it, or give it to patch(pipe)")
         is_parallel = config.ulysses > 1 or config.guidance_parallel or config.shard_weights
         if config.cache is not None or config.compile or is_parallel:
             raise ConfigError(

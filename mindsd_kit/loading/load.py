@@ -10,8 +10,9 @@ from mindsd_kit.loading import loras, placing, weights
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.pipelines import sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
+from mindsd_kit.models import family_of
 from mindsd_kit.patching.features.sharded_weights import shard_pipeline
-from mindsd_kit.quantization import quantize
+from mindsd_kit.quantization import is_quantized, quantize
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -60,7 +61,13 @@ def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config 
         logger.info(f"Loading {spec.model or checkpoint.label} on {resolved.device} in {dtype}")
     if spec.model is not None:
         pipeline = weights.load_pipeline(
-            checkpoint, variant.pipeline_class, resolved.recipe, dtypes, resolved.components, resolved.transformer_files
+            checkpoint,
+            variant.pipeline_class,
+            resolved.recipe,
+            dtypes,
+            resolved.components,
+            resolved.transformer_files,
+            spec.quantize,
         )
     else:
         pipeline = checkpoint.pipeline
@@ -71,7 +78,7 @@ def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config 
     loaded = LoadedModel(resolved, variant.pipeline_class, pipeline, dtype)
     loaded.switch_to(variant)
     if spec.quantize is not None:  # before the move, since the whole model may not fit on the device
-        quantize(pipeline, spec.quantize)
+        _quantize_the_rest(pipeline, spec.quantize, has_loaded_in_8_bits=spec.model is not None)
     if spec.vae_tiling or (spec.vae_tiling is None and spec.model is not None and resolved.recipe.tiling):
         pipeline.vae.enable_tiling()
     elif spec.vae_tiling is False and hasattr(getattr(pipeline, "vae", None), "disable_tiling"):
@@ -82,3 +89,10 @@ def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config 
     else:
         loaded.device = placing.place(pipeline, resolved.device, spec)
     return loaded
+
+
+def _quantize_the_rest(pipeline: Any, kind: str, has_loaded_in_8_bits: bool) -> None:
+    """Denoisers that come from safetensors were quantised as they were read."""
+    denoisers = list(filter(family_of, pipeline.components.values())) if has_loaded_in_8_bits else []
+    for target in [model for model in denoisers if not is_quantized(model)] if denoisers else [pipeline]:
+        quantize(target, kind)

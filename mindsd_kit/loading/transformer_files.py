@@ -1,7 +1,7 @@
 """`--transformer`: a GGUF or safetensors file in place of a checkpoint's own transformer."""
 
-import re
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +11,17 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from mindsd_kit.errors import ArgumentError, suggest
+from mindsd_kit.errors import ArgumentError, MindsdError, suggest
+from mindsd_kit.kernels.first_use import is_out_of_memory
 from mindsd_kit.loading import models, upstream
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.loading.spec import split_component
 from mindsd_kit.patching import versions
+from mindsd_kit.quantization.formats import FormatError, stored_weights
 
-# diffusers drops these scales, and would compute with the bare 8-bit numbers.
-_SCALES = re.compile(r"\.(scale_weight|weight_scale)$|(^|\.)scaled_fp8$")
+# What diffusers' converters raise on the file of another model.
+_MISFITS = (ValueError, LookupError, AttributeError, OSError, RuntimeError)
 
 
 class TransformerFile(NamedTuple):
@@ -29,8 +31,12 @@ class TransformerFile(NamedTuple):
     def __str__(self) -> str:
         return f"--transformer {self.path}"
 
-    def check(self) -> None:
-        """Reads only the header."""
+    @property
+    def is_gguf(self) -> bool:
+        return self.path.suffix == ".gguf"
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Reads the header, and of the tensors only the markers of their formats."""
         try:
             with self.path.open("rb") as file:
                 is_gguf = file.read(4) == b"GGUF"
@@ -38,31 +44,48 @@ class TransformerFile(NamedTuple):
                 with safe_open(self.path, "pt") as tensors:
                     keys = tensors.keys()
         except (OSError, SafetensorError) as error:
-            raise ArgumentError(f"{self} cannot be read ({error}); give a .gguf or .safetensors file") from None
-        if is_gguf != (self.path.suffix == ".gguf"):
+            fix = "give a whole .gguf or .safetensors file, and download it again if it was cut off"
+            raise ArgumentError(f"{self} cannot be read ({error}); {fix}") from None
+        if is_gguf != self.is_gguf:
             raise ArgumentError(f"{self}: diffusers knows GGUF files, and no others, by the ending .gguf; rename it")
         if is_gguf and not find_spec("gguf"):
             raise ArgumentError(f"{self} needs a package; run `pip install gguf`")
-        if not is_gguf and any(map(_SCALES.search, keys)):
-            raise ArgumentError(
-                f"{self} holds scaled 8-bit weights, which diffusers misreads; use a GGUF file, or --quantize fp8"
-            )
         if not is_gguf and any("lora" in key for key in keys):
             raise ArgumentError(f"{self} is a LoRA; give it as --lora")
+        if not is_gguf:
+            with self._explained(checkpoint):
+                self._weights_for(self._empty_model(checkpoint, torch.float32))
 
-    def load(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-        part = checkpoint.parts[self.component]
-        with out_of_memory_explained("choose a smaller file"):
-            try:
-                read = self._load_gguf if self.path.suffix == ".gguf" else self._load_safetensors
-                model = read(checkpoint, dtype)
-            except (ValueError, KeyError, IndexError, AttributeError, OSError, NotImplementedError) as error:
-                reason = " ".join(str(error).split())[:300]
-                raise ArgumentError(
-                    f"{self}: diffusers cannot load it as the {part.class_name} of {checkpoint.model} ({reason}); "
-                    "name the --model that the file was made from"
-                ) from None
+    def load(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None, loaded: models.Loaded | None
+    ) -> Any:
+        """Not by `from_single_file`, which drops the scales and rounds the parts that must stay in float32."""
+        with out_of_memory_explained("choose a smaller file"), self._explained(checkpoint):
+            if self.is_gguf:
+                return self._load_gguf(checkpoint, dtype)
+            model = self._empty_model(checkpoint, dtype)
+            weights = self._weights_for(model)
+        with out_of_memory_explained("choose a smaller file"), self._explained(checkpoint, misfits=()):
+            models.fill(model, weights, quantize, loaded)
         return model
+
+    def skeleton(self, checkpoint: Checkpoint, dtype: torch.dtype, quantize: str | None) -> Any:
+        """The model as `load` will make it, on meta tensors. For a GGUF file, it is the model in `dtype`."""
+        model = self._empty_model(checkpoint, dtype)
+        if not self.is_gguf:
+            models.fill(model, self._weights_for(model), quantize, on_meta=True)
+        return model
+
+    def _empty_model(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+        return models.skeleton(checkpoint.component_class(self.component), checkpoint.config(self.component), dtype)
+
+    def _weights_for(self, model: Any) -> models.Weights:
+        """The file is mapped, and not read."""
+        with safe_open(self.path, "pt") as file:
+            weights = models.renamed(model, stored_weights(load_file(self.path), file.metadata()))
+        if misfit := models.first_misfit(model, weights):
+            raise ValueError(f"it has no {misfit}")
+        return weights
 
     def _load_gguf(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         part = checkpoint.parts[self.component]
@@ -73,17 +96,19 @@ class TransformerFile(NamedTuple):
             raise ValueError(f"it lacks {missing[0]}")
         return model
 
-    def _load_safetensors(self, checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-        """`from_single_file` would round the parts that must stay in float32."""
-        model = models.skeleton(checkpoint.component_class(self.component), checkpoint.config(self.component), dtype)
-        tensors, wanted = load_file(self.path), model.state_dict()
-        if not tensors.keys() >= wanted.keys():
-            tensors = upstream.name_converter(type(model))(config=model.config, checkpoint=tensors)
-        for name, like in wanted.items():
-            if name not in tensors or tensors[name].shape != like.shape:
-                raise ValueError(f"it has no {name} of shape {list(like.shape)}")
-        models.fill(model, tensors)
-        return model
+    @contextlib.contextmanager
+    def _explained(self, checkpoint: Checkpoint, misfits: tuple[type[Exception], ...] = _MISFITS) -> Iterator[None]:
+        try:
+            yield
+        except FormatError as error:
+            raise ArgumentError(f"{self}: {error}. Use another file of this model, such as a scaled FP8 one") from None
+        except misfits as error:
+            if isinstance(error, MindsdError) or is_out_of_memory(error):
+                raise
+            raise ArgumentError(
+                f"{self}: diffusers cannot load it as the {checkpoint.classes[self.component]} of {checkpoint.model} "
+                f"({' '.join(str(error).split())[:300]}); name the --model that the file was made from"
+            ) from None
 
 
 def parse(texts: Sequence[str], checkpoint: Checkpoint) -> list[TransformerFile]:
@@ -101,6 +126,6 @@ def parse(texts: Sequence[str], checkpoint: Checkpoint) -> list[TransformerFile]
         if upstream.name_converter(checkpoint.component_class(file.component)) is None:
             kind = checkpoint.classes[file.component]
             raise ArgumentError(f"{file}: diffusers loads no single file as a {kind}; leave it out")
-        file.check()
+        file.check(checkpoint)
         files[file.component] = file
     return list(files.values())

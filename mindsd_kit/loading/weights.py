@@ -10,10 +10,12 @@ import torch
 import transformers
 
 from mindsd_kit.errors import ArgumentError, MindsdError
+from mindsd_kit.loading import denoisers
 from mindsd_kit.loading.checkpoint import Checkpoint, Part, load_failure
 from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.loading.recipe import Recipe
 from mindsd_kit.loading.transformer_files import TransformerFile
+from mindsd_kit.models import FAMILIES
 from mindsd_kit.patching import versions
 
 _INSTALL = {"torchvision": "the torchvision that matches your torch, as pytorch.org lists it"}
@@ -51,11 +53,19 @@ def load_pipeline(
     dtypes: Mapping[str, torch.dtype],
     ready: Mapping[str, Any],
     files: Sequence[TransformerFile],
+    quantize: str | None,
 ) -> Any:
     """Components that are `ready`, or that a file replaces, are not downloaded."""
-    ready = {**ready, **{file.component: file.load(checkpoint, dtypes["default"]) for file in files}}
+    ready, by_name = dict(ready), {file.component: file for file in files}
+    to_quantize = [
+        x for x, kind in checkpoint.classes.items() if quantize and kind in FAMILIES and x not in recipe.unused
+    ]
     try:
         with out_of_memory_explained("load a smaller --transformer file, or free some memory"):
+            for name in dict.fromkeys([*by_name, *to_quantize]):
+                kind = quantize if name in to_quantize else None
+                if model := denoisers.load(checkpoint, name, dtypes["default"], by_name.get(name), kind):
+                    ready[name] = model
             if isinstance(checkpoint.pipeline, type):
                 return pipeline_class.from_pretrained(checkpoint.model, **ready, **versions.dtype_argument(dtypes))
             pipeline = checkpoint.unloaded_copy()

@@ -94,6 +94,8 @@ def patch(target: object, config: ConfigSource = None, **overrides: Any) -> Hand
     """
     is_bare = isinstance(target, torch.nn.Module)
     resolved, parts = load_config(config, **overrides), _parts(target)
+    if is_bare and "decode" in overrides and resolved.decode == "fast":
+        raise ConfigError(f"decode: a bare {type(target).__name__} has no VAE; remove it, or patch the pipeline")
     made = Patch(resolved, None if is_bare else target)
     patched_models = {
         part: installing.patched_model_for(name, part, family, made)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from mindsd_kit.kernels.ordering import is_autocasting
-from mindsd_kit.quantization import products, upstream
+from mindsd_kit.quantization import ascend, products, upstream
 from mindsd_kit.quantization.rounding import Rounded
 
 
@@ -17,12 +17,15 @@ class Linear8bit(torch.nn.Linear):
 
     weight_scale: torch.Tensor
     code_type: torch.dtype
+    rotation: int
+    multiplies_in_8_bits: bool  # or else the weight is only stored so, and widened for each call
     compute_dtype: torch.dtype  # peft gives it to the layer's LoRAs
 
     @classmethod
-    def convert(cls, layer: torch.nn.Linear, weight: Rounded) -> None:
+    def convert(cls, layer: torch.nn.Linear, weight: Rounded, multiplies_in_8_bits: bool = True) -> None:
         """In place, so that the layer keeps its hooks and whatever wraps it."""
-        vars(layer).update(code_type=weight.code_type, compute_dtype=layer.weight.dtype)
+        vars(layer).update(code_type=weight.code_type, rotation=weight.rotation, compute_dtype=layer.weight.dtype)
+        vars(layer)["multiplies_in_8_bits"] = multiplies_in_8_bits
         layer.weight = torch.nn.Parameter(weight.codes, requires_grad=False)
         layer.register_buffer("weight_scale", weight.scale.view(torch.int32))
         layer.__class__ = cls
@@ -30,14 +33,14 @@ class Linear8bit(torch.nn.Linear):
 
     @property
     def rounded(self) -> Rounded:
-        return Rounded(self.weight, self.weight_scale.view(torch.float32), self.code_type)
+        return Rounded(self.weight, self.weight_scale.view(torch.float32), self.code_type, self.rotation)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if is_autocasting(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         needs_gradient = x.requires_grad and torch.is_grad_enabled()  # Rounding x would lose it.
-        if products.takes(x, self.rounded) and not needs_gradient:
-            return products.linear(x, self.rounded, self.bias)
+        if self.multiplies_in_8_bits and not needs_gradient and products.takes(x, self.rounded):
+            return (ascend if x.device.type == "npu" else products).linear(x, self.rounded, self.bias)
         return F.linear(x, self.rounded.widened(x.dtype), self.bias)
 
     def dequantize(self) -> torch.Tensor:

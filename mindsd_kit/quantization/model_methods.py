@@ -60,10 +60,10 @@ def _fuse_projections(attention: torch.nn.Module, fuse: Method, /, *args: Any, *
     finally:
         for layer, weight in codes.items():
             layer.weight = weight
-    if codes:
-        for fused in attention.children():
-            if fused not in before and isinstance(fused, torch.nn.Linear):
-                Linear8bit.convert(fused, round_weight(fused.weight, next(iter(codes)).code_type))
+    like = next((layer for layer in codes if layer.multiplies_in_8_bits), None)
+    for fused in attention.children():
+        if like is not None and fused not in before and isinstance(fused, torch.nn.Linear):
+            Linear8bit.convert(fused, round_weight(fused.weight, like.code_type))
 
 
 def _fuse_lora(model: torch.nn.Module, fuse: Method, /, *args: Any, **kwargs: Any) -> Any:

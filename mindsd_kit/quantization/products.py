@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from mindsd_kit.kernels.ordering import without_autocast
 from mindsd_kit.quantization import upstream
-from mindsd_kit.quantization.rounding import Rounded, round_rows
+from mindsd_kit.quantization.rounding import Rounded, rotate, round_rows
 
 OLDEST_GPU = {torch.float8_e4m3fn: (8, 9), torch.int8: (8, 0)}
 _CHUNK_ELEMENTS = 2**25  # Temporaries stay near 0.3 GB, and a chunk's product still outlasts its launches.
@@ -15,11 +15,11 @@ _ROW_MULTIPLE, _WIDTH_MULTIPLE = 32, 16  # cuBLAS refuses some other sizes.
 def runs_on(device: torch.device, code_type: torch.dtype) -> bool:
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device) >= OLDEST_GPU[code_type]
-    return device.type in ("cpu", "meta")
+    return device.type in ("cpu", "meta") or (device.type, code_type) == ("npu", torch.int8)
 
 
 def takes(x: torch.Tensor, weight: Rounded) -> bool:
-    is_aligned = x.is_cpu or not any(size % _WIDTH_MULTIPLE for size in weight.codes.shape)
+    is_aligned = x.device.type in ("cpu", "npu") or not any(size % _WIDTH_MULTIPLE for size in weight.codes.shape)
     return is_aligned and x.numel() > 0 and runs_on(x.device, weight.code_type)
 
 
@@ -41,7 +41,7 @@ def _chunk(
     length = x.shape[0]
     if torch.compiler.is_compiling() or length % _ROW_MULTIPLE:
         x = F.pad(x, (0, 0, 0, -length % _ROW_MULTIPLE))
-    codes, scale = round_rows(x.contiguous(), weight.code_type)
+    codes, scale = round_rows(rotate(x, weight.rotation) if weight.rotation else x.contiguous(), weight.code_type)
     multiply = _multiply_as_floats if x.is_cpu else _multiply
     sums = multiply(codes, weight.codes.view(weight.code_type).T)
     # The sums pass float16's range, so the result takes x's type only after both scales.

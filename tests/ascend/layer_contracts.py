@@ -1,4 +1,4 @@
-"""CPU models of the vendor's norm and RoPE operators, as tests/ascend/contracts.py has them for attention."""
+"""CPU models of the vendor's norm, RoPE and W8A8 operators, as tests/ascend/contracts.py has them for attention."""
 
 import torch
 
@@ -48,4 +48,24 @@ def native_layer_norm(x, normalized_shape, weight, bias, eps):
     return out.to(x.dtype), mean.float(), (variance + eps).rsqrt().float()
 
 
-MODELS = (npu_rms_norm, npu_rotary_mul, npu_fast_gelu)
+def npu_dynamic_quant(x):
+    """A row of zeros has no documented codes, so it gets large ones."""
+    require(x.dtype in HALF and x.ndim >= 2 and x.numel(), "a half type, and at least two axes")
+    scale = x.float().abs().amax(dim=-1, keepdim=True) / 127
+    return (x / scale).round().nan_to_num(-128).to(torch.int8), scale.squeeze(-1)
+
+
+def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+    require(x1.dtype == x2.dtype == torch.int8 and x1.ndim == x2.ndim == 2, "two int8 matrices")
+    require(x1.numel() and x2.numel() and max(x1.shape[1], x2.shape[1]) <= 65535, "last axes from 1 to 65535")
+    require(x2.is_contiguous() or x2.T.is_contiguous(), "a contiguous weight, or its transpose")
+    require(scale.dtype == torch.float32 and scale.shape == x2.shape[1:], "a float32 scale for each column")
+    require(pertoken_scale.dtype == torch.float32 and pertoken_scale.shape == x1.shape[:1], "one for each token")
+    require(bias is None or (bias.dtype == torch.float32 and bias.shape == scale.shape), "a float32 bias")
+    dtype = {5: torch.float16, 15: torch.bfloat16}.get(output_dtype, output_dtype)  # The schema passes torch's numbers.
+    require(dtype in HALF, "a half type for the result, which is else int8")
+    out = x1.double() @ x2.double() * scale * pertoken_scale[:, None]
+    return (out if bias is None else out + bias).to(dtype)
+
+
+MODELS = (npu_dynamic_quant, npu_quant_matmul, npu_rms_norm, npu_rotary_mul, npu_fast_gelu)

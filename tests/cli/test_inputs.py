@@ -247,14 +247,12 @@ def test_a_gguf_transformer_generates(mindsd, models):
 
 def test_transformer_files_that_do_not_fit(models):
     weights = pipelines.wan_transformer().state_dict()
-    save_file({**weights, "blocks.0.attn1.to_q.scale_weight": torch.ones(1)}, "scaled")
     save_file({name: x for name, x in weights.items() if not name.startswith("blocks.2")}, "short")
     save_file(pipelines.wan_transformer(in_channels=12).state_dict(), "i2v")
     save_lora("style", "transformer.blocks.0.attn1.to_q")
     Path("page.gguf").write_text("<html>")
     Path("cut.gguf").write_bytes(b"GGUF\x03\0\0\0\x05")
     for text, message in [
-        ("scaled", "scaled 8-bit"),
         ("short", "name the --model"),
         ("i2v", "name the --model"),
         ("cut.gguf", "diffusers cannot load it"),

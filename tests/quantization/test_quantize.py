@@ -8,10 +8,11 @@ import diffusers
 import peft
 import pytest
 import torch
+import transformers
 
 from mindsd_kit import MindsdError, patch, quantize
 from mindsd_kit.loading import models
-from mindsd_kit.quantization import Linear8bit, check_device
+from mindsd_kit.quantization import Linear8bit, check_device, store_in_8_bits
 from tests.patching.test_companions import group_offload, load_lora, model_offload
 from tests.support import families, oracle
 
@@ -211,6 +212,37 @@ def test_refused_before_anything_changes(prepare, kind, message):
     with pytest.raises(MindsdError, match=message):
         quantize(job.pipe, kind)
     assert not quantised(job.model)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_the_worst_layers_stay_and_the_report_names_them(is_bare):
+    job, _ = families.build("wan")
+    job.model.blocks[1].attn1.to_v.weight.data[:, 3] *= 100
+    rows = job.model.blocks[0].attn1.to_q.weight.detach().double()
+    step = rows.abs().amax(1, keepdim=True) / 127
+    error = oracle.error((rows / step).round() * step, rows)
+    quantize(job.pipe, "int8")
+    handle = patch(job.model if is_bare else job.pipe, "dense")
+    job(num_inference_steps=1)
+    (note,) = [note for note in handle.report().notes if "int8" in note]
+    assert note.startswith("transformer: 29 linear layers are quantised to int8")
+    assert f"rounding error is {error:.1%}" in note
+    assert "left as they were: blocks.1.attn1.to_v (" in note
+    assert "blocks.1.attn1.to_v" not in quantised(job.model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_text_encoder_is_stored_in_8_bits(dtype):
+    torch.manual_seed(0)
+    config = transformers.UMT5Config(vocab_size=16, d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4)
+    encoder, ids = transformers.UMT5EncoderModel(config).to(dtype).eval(), torch.arange(9)[None]
+    if dtype == torch.float16:  # as `from_pretrained` leaves it, against overflow
+        encoder.encoder.block[0].layer[1].DenseReluDense.wo.float()
+    expected = encoder(ids)[0]
+    store_in_8_bits(encoder)
+    assert len(quantised(encoder)) == 6 + (dtype == torch.bfloat16)
+    assert encoder.dtype == dtype
+    assert 0 < oracle.error(encoder(ids)[0], expected) < 0.03
 
 
 def test_both_experts_change():

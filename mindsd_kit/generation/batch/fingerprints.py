@@ -19,7 +19,7 @@ from mindsd_kit.generation.request import Request
 from mindsd_kit.loading.lora_spec import Lora
 from mindsd_kit.loading.spec import ModelSpec, split_component
 
-_ONLY_HOW = ("ulysses", "compile", "guidance_parallel", "shard_weights")
+_ONLY_HOW = ("decode", "ulysses", "compile", "guidance_parallel", "shard_weights")
 
 
 def of_requests(

@@ -1,0 +1,18 @@
+"""Decoding latents: `decode: fast`, and any decode in chunks of frames."""
+
+from mindsd_kit.vae.api import decode_in_chunks, decoder_of, install, limit_memory, on_every_rank, remove
+from mindsd_kit.vae.chunks import is_known
+from mindsd_kit.vae.fast import FastDecoder
+from mindsd_kit.vae.rows import Ranks
+
+__all__ = [
+    "FastDecoder",
+    "Ranks",
+    "decode_in_chunks",
+    "decoder_of",
+    "install",
+    "is_known",
+    "limit_memory",
+    "on_every_rank",
+    "remove",
+]
