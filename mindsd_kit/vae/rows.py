@@ -78,7 +78,7 @@ class _AcrossRanks(TorchFunctionMode):
         if func is F.group_norm:
             return self._group_norm(*args, **kwargs)
         if func is F.scaled_dot_product_attention:  # No decoder has a mask here, so the keys' order is free.
-            return func(args[0], *map(self.join, args[1:3]), *args[3:], **kwargs)
+            return func(args[0], self.join(args[1]), self.join(args[2]), *args[3:], **kwargs)
         return func(*args, **kwargs)
 
     def join(self, x: Tensor) -> Tensor:

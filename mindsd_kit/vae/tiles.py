@@ -16,7 +16,7 @@ class Tiling(NamedTuple):
     columns: list[slice]
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return math.prod(map(len, self))
 
     @property
@@ -39,7 +39,7 @@ def choose(samples: int, rows: int, columns: int, overlap: int, share: float, fe
 
     def cost(tiling: Tiling) -> tuple[float, ...]:
         size = math.prod(tiling.tile)
-        return max(size - most, 0), size * tiling.count, tiling.count
+        return max(size - most, 0), size * tiling.number, tiling.number
 
     return min(tilings, key=cost)
 
@@ -58,7 +58,7 @@ def decode(
     run: Callable[[torch.Tensor, slice], Iterator[torch.Tensor]], z: torch.Tensor, tiling: Tiling
 ) -> Iterator[torch.Tensor]:
     """`run(latents, samples)` yields one tile's chunks. Tiles fade into each other across their overlap."""
-    if tiling.count == 1:
+    if tiling.number == 1:
         yield from run(z, tiling.samples[0])
         return
     canvases: list[torch.Tensor] = []

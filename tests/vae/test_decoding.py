@@ -69,7 +69,7 @@ def test_tiles_fit_and_their_weights_add_up_to_one(samples, rows, columns, share
     )
     size = tiling.tile[0] * tiling.tile[1] * tiling.tile[2]
     assert size <= share * samples * rows * columns or (tiling.tile[0] == 1 and max(tiling.tile) <= 6)
-    assert share < 1 or tiling.count == 1
+    assert share < 1 or tiling.number == 1
 
 
 def test_the_largest_tiles_are_chosen():
@@ -86,6 +86,14 @@ def test_it_tiles_only_to_stay_within_the_memory():
     limit_memory(vae, whole * 3 // 4)
     vae.decode(z)  # counts the peak once
     assert peak_of(lambda: vae.decode(z)) <= whole * 3 // 4
+    assert " tiles of " in decoder.note
+
+
+def test_an_accelerator_gets_no_tensor_past_32_bit_indices(monkeypatch):
+    monkeypatch.setattr(fast, "_WIDE_INDICES", ())
+    vae = vaes.build("hunyuan_15").to("meta")
+    decoder = vaes.fast(vae)
+    vae.decode(torch.empty(1, 4, 2, 2000, 2000, device="meta"))  # 8 channels of 5 frames of 8,000 × 8,000
     assert " tiles of " in decoder.note
 
 
