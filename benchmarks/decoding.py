@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from mindsd_kit import vae as decoding
+from mindsd_kit.config import Config
 from mindsd_kit.meta_memory import peak_of
 from mindsd_kit.parallel import groups
 from mindsd_kit.vae.chunks import frames_per_latent, pixels_per_latent
@@ -115,7 +116,7 @@ def time_fast(name: str, size: str, repeats: int) -> str:
 def time_ranks(name: str, size: str, repeats: int) -> str:
     """Each rank decodes alone, and then all together."""
     vae, decoder = build(name, "cpu"), decoding.FastDecoder()
-    z, group = latents(vae, size, "cpu"), groups.peers(groups.world_size(), False).sequence
+    z, group = latents(vae, size, "cpu"), groups.peers_of(Config(ulysses=groups.world_size())).sequence
     assert group is not None, "run this under torchrun"
     decoder.ranks = decoding.Ranks([group])
     decoding.install(vae, decoder)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mindsd_kit import vae
 from mindsd_kit.config import Config
-from mindsd_kit.parallel import groups
+from mindsd_kit.parallel import checks, groups
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.context import Generation
 from mindsd_kit.patching.patch_state import PipelineFeature
@@ -24,8 +24,8 @@ class FastDecode(PipelineFeature):
         return config.decode == "fast"
 
     def install(self, pipeline: Any) -> None:
-        if self.config.ulysses > 1 or self.config.guidance_parallel:
-            peers = groups.peers(self.config.ulysses, self.config.guidance_parallel)
+        if checks.ranks_per_job(self.config) > 1:
+            peers = groups.peers_of(self.config)
             self._decoder.ranks = vae.Ranks([group for group in (peers.sequence, peers.guidance) if group])
         vae.install(_vae_of(pipeline), self._decoder)
 
