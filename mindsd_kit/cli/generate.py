@@ -96,19 +96,24 @@ def _generate_one(
 
     outputs.check(output, encoding.SUFFIXES, overwrite)
     [request] = read_requests(requests)
+
+    def write(clip: encoding.Clip) -> None:
+        nonlocal output
+        output = output or outputs.unused_name(clip.default_suffix())
+        write_file(clip, output, overwrite, quality)
+
     with opened() as session:
+        from mindsd_kit.generation.result import write_file
         from mindsd_kit.loading import ranks
 
         ranks.check_all_share_one(session.config)
         session.check([request])
         session.check_formats([request], [output.suffix if output else ""], quality)
         say(_settings_line(session.prepare(request).settings))
-        result = session.generate(request)
+        result = session.generate(request, output=write)
     if not ranks.is_first():
         return
 
-    output = output or outputs.unused_name(result.clip.default_suffix())
-    result.save(output, overwrite=overwrite, quality=quality)
     details = result.to_dict()
     size = f"{counted(details['frames'], 'frame')} of {details['width']}×{details['height']}"
     lines = [f"Wrote {output}: {size}, made in {result.seconds:.1f} s", _settings_line(result.settings), result.report]

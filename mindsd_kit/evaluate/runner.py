@@ -33,6 +33,11 @@ Guard = Callable[[Any, dict[str, Any]], contextlib.AbstractContextManager[object
 class Seconds:
     denoising: float  # from the start of the first pass through the model to the end of the last
     total: float
+    encoding: float = 0  # before the first pass
+
+    def by_stage(self) -> dict[str, float]:
+        rest = max(self.total - self.encoding - self.denoising, 0)
+        return {"encode": self.encoding, "denoise": self.denoising, "decode": rest}
 
 
 class TimedRun(NamedTuple):
@@ -94,7 +99,7 @@ class Runner:
         total = self.clock() - started
         if not times.marks:
             raise ArgumentError(f"{type(self.pipe).__name__} never ran its model; ask for at least one step")
-        seconds = Seconds(times.marks[-1] - times.marks[0], total)
+        seconds = Seconds(times.marks[-1] - times.marks[0], total, times.marks[0] - started)
         return TimedRun(pixels_of(output, type(self.pipe).__name__), seconds, times.passes)
 
     def warm_up(self, call: PipelineCall, passes: int = 3, around: Around = lambda forward: forward()) -> Passes:

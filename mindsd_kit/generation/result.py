@@ -1,7 +1,7 @@
 """What one request made, and the record of its settings that goes into the file."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +20,37 @@ from mindsd_kit.sparse.report import Report
 class Result:
     """An image or a video. `settings` has what it was made with, and `report` what the patch did."""
 
-    clip: encoding.Clip
+    shape: tuple[int, int, int]  # frames, height, width
     seed: int
     settings: dict[str, Any]
     device: str
     dtype: str
     seconds: float
     report: Report
+    _clip: encoding.Clip | None = field(repr=False)
 
     @property
-    def frames(self) -> np.ndarray:
-        """uint8 `[frames, height, width, 3]`. An image is one frame."""
-        return np.asarray(self.clip.frames)
+    def frames(self) -> np.ndarray | None:
+        """uint8 `[frames, height, width, 3]`. None if they went straight into a file."""
+        return None if self._clip is None else np.asarray(self._clip.frames)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, quality: int | None = None) -> None:
         """Writes the whole file or nothing. The name's ending picks the format, and `quality` is from 1 to 10."""
-        target = checked_output(path, overwrite, quality)
-        encoding.check_format(target.suffix, len(self.frames) > 1, quality)
-        with output_files.staging(target, overwrite) as staged:
-            encoding.encode(self.clip, staged, target.suffix.lower(), quality)
+        if self._clip is None:
+            raise ArgumentError("the frames went straight into the output file; to keep them, generate without output")
+        write_file(self._clip, checked_output(path, overwrite, quality), overwrite, quality)
 
     def to_dict(self) -> dict[str, Any]:
         """What `mindsd generate --json` prints."""
-        size = dict(zip(("frames", "height", "width"), self.frames.shape, strict=False))
+        size = dict(zip(("frames", "height", "width"), self.shape, strict=True))
         facts = {name: getattr(self, name) for name in ("seed", "settings", "device", "dtype", "seconds")}
         return {**size, **facts, "report": self.report.to_dict()}
+
+
+def write_file(clip: encoding.Clip, path: Path, overwrite: bool, quality: int | None) -> None:
+    encoding.check_format(path.suffix, clip.default_suffix() == ".mp4", quality)
+    with output_files.staging(path, overwrite) as staged:
+        encoding.encode(clip, staged, path.suffix.lower(), quality)
 
 
 def checked_output(path: object, overwrite: bool, quality: int | None) -> Path:

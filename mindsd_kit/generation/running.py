@@ -28,7 +28,7 @@ def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> tuple[np.ndarray
         frames = frames.repeat(3, axis=-1)
     if frames.shape[-1] != 3:
         raise ArgumentError(f"{name} returned shape {list(frames.shape)}; it must return RGB images or videos")
-    _require_finite(torch.from_numpy(frames), "the result is")
+    require_finite(torch.from_numpy(frames), "the result is")
     return np.stack([(frame.clip(0, 1) * 255).round().astype(np.uint8) for frame in frames]), sound
 
 
@@ -37,7 +37,7 @@ def _sound_of(output: Any, pipeline: Any) -> Sound | None:
     if not hasattr(output, "get") or (audio := output.get("audio")) is None:
         return None
     samples = torch.as_tensor(audio[0]).float().cpu()
-    _require_finite(samples, "the sound is")
+    require_finite(samples, "the sound is")
     rate = output.get("sampling_rate") or pipeline.vocoder.config.output_sampling_rate
     return Sound(np.atleast_2d(samples.numpy()), int(rate))
 
@@ -64,22 +64,22 @@ def _finite_latents(pipeline: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if vae is None:
             for model in (part for name, part in pipeline.components.items() if is_denoiser(name, part)):
-                hook = model.register_forward_hook(lambda _, __, output: _require_finite(output[0], "the latents are"))
+                hook = model.register_forward_hook(lambda _, __, output: require_finite(output[0], "the latents are"))
                 stack.enter_context(hook)
         else:
             decode = vae.decode
 
             def checked_decode(latents: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-                _require_finite(latents, "the latents are")
+                require_finite(latents, "the latents are")
                 decoded = decode(latents, *args, **kwargs)
-                _require_finite(decoded[0], "the VAE's output is")
+                require_finite(decoded[0], "the VAE's output is")
                 return decoded
 
             stack.enter_context(overridden(vae, "decode", checked_decode))
         yield
 
 
-def _require_finite(values: torch.Tensor, subject: str) -> None:
+def require_finite(values: torch.Tensor, subject: str) -> None:
     # The extremes carry any NaN or infinity, and need no copy of a whole video.
     if not all(extreme.isfinite() for extreme in (values.min(), values.max())):
         raise ArgumentError(

@@ -1,21 +1,26 @@
 """`Session`: one model, loaded and patched once, that makes one result for each request."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from mindsd_kit.config import Config, ConfigSource, load_config
-from mindsd_kit.errors import ArgumentError, BusyError
-from mindsd_kit.generation import keywords, running
+from mindsd_kit.errors import ArgumentError, BusyError, MindsdError
+from mindsd_kit.generation import keywords, running, streaming, upstream
 from mindsd_kit.generation.calls import Call, Caller
+from mindsd_kit.generation.delivery import Delivery, Frames
 from mindsd_kit.generation.io.encoding import Clip, check_format
 from mindsd_kit.generation.progress import OnStep, steps_reported
+from mindsd_kit.generation.prompt_cache import PromptCache, text_encoders
 from mindsd_kit.generation.request import Problems, Request
-from mindsd_kit.generation.result import Result, checked_output, metadata_of, model_settings
+from mindsd_kit.generation.result import Result, checked_output, metadata_of, model_settings, write_file
 from mindsd_kit.loading import loras, ranks
 from mindsd_kit.loading.devices import free_memory
 from mindsd_kit.loading.load import LoadedModel, Variant, load
@@ -25,6 +30,9 @@ from mindsd_kit.patching import watching
 from mindsd_kit.patching.api import Handle, patch
 
 logger = logging.getLogger("mindsd_kit.notes")
+
+Writer = Callable[[Clip], object]  # It is called on another thread, and reads the clip's frames once.
+_MOST_AHEAD = 64
 
 
 class Session:
@@ -48,6 +56,7 @@ class Session:
         self._callers: dict[type, Caller] = {}
         self._fitting_loras: set[Lora] = set(self.resolved.loras)
         self._loaded: tuple[LoadedModel, Handle] | None = None
+        self._prompts = PromptCache()
         self._lock, self._is_closed = threading.Lock(), False
 
     def generate(
@@ -55,7 +64,7 @@ class Session:
         request: Request | str | None = None,
         /,
         *,
-        output: str | os.PathLike[str] | None = None,
+        output: str | os.PathLike[str] | Writer | None = None,
         overwrite: bool = False,
         quality: int | None = None,
         on_step: OnStep | None = None,
@@ -65,27 +74,47 @@ class Session:
 
         Args:
             request: the prompt.
-            output: a file to write. `overwrite` and `quality` are as for `Result.save`.
+            output: a file to write while the video is still decoding; the result then keeps no frames. `overwrite`
+                and `quality` are as for `Result.save`.
             on_step: is called with `(done, total)` after each step. Whatever it raises cancels the request.
             settings: such as `seed`, `steps`, `image` and `lora`, and any other argument of the pipeline's call.
         """
         with self._in_use():
             request = keywords.request_of(request, settings)
-            if output is not None:
-                self.check_formats([request], [checked_output(output, overwrite, quality).suffix], quality)
-            elif overwrite or quality is not None:
-                raise ArgumentError("overwrite and quality are for a file; add output=..., or pass them to save()")
+            write = self._writer(request, output, overwrite, quality)
             self._check(request)
             call = self.prepare(request)
             loaded, handle = self._load([request])
             try:
-                result = self._run(request, call, loaded, handle, on_step)
+                return self._run(request, call, loaded, handle, write, on_step)
             except BaseException:
                 free_memory(loaded.pipeline)
                 raise
-            if output is not None and ranks.writes_for_group(self.config):
-                result.save(output, overwrite=overwrite, quality=quality)
-            return result
+
+    def encode_ahead(self, requests: Sequence[Request]) -> int:
+        """Where the text encoder is swapped in and out, encodes the first requests' prompts in one stay on the device.
+
+        Returns how many requests to generate before calling this again.
+        """
+        with self._in_use():
+            loaded, _ = self._load(requests)
+            swaps = any(map(upstream.is_swapped, text_encoders(loaded.pipeline)))
+            if not (swaps and requests[1:] and upstream.prompt_methods(loaded.pipeline)):
+                return len(requests)
+            variant = self.variant(requests[0])
+            try:
+                pipeline = loaded.switch_to(variant)
+            except MindsdError:  # The request says why in its turn.
+                return 1
+
+            def call(request: Request) -> None:
+                if self.caller(request).pipeline_class is variant.pipeline_class:  # unpatched, as it is no generation
+                    variant.pipeline_class.__call__(pipeline, **self.prepare(request).arguments)
+
+            calls = (functools.partial(call, request) for request in requests[:_MOST_AHEAD])
+            count = self._prompts.encode_ahead(pipeline, loaded.loras, calls)
+            free_memory(pipeline)
+            return count
 
     def load(self, requests: Sequence[Request] = ()) -> Any:
         """Loads the weights now, and returns the patched pipeline. `requests` are those that will follow, if known."""
@@ -100,6 +129,7 @@ class Session:
             if self._loaded is not None:
                 self._loaded[1].remove()
             self._loaded, self._is_closed = None, True
+            self._prompts.clear()
             free_memory()
 
     def __enter__(self) -> Self:
@@ -165,21 +195,51 @@ class Session:
             self._loaded = loaded, patch(loaded.pipeline, self.config)
         return self._loaded
 
-    def _run(self, request: Request, call: Call, loaded: LoadedModel, handle: Handle, on_step: OnStep | None) -> Result:
-        caller, variant = self.caller(request), self.variant(request)
-        pipeline = loaded.switch_to(variant)
-        started = time.perf_counter()
-        # A pipeline of another class on the same weights carries no patch of its own.
-        with steps_reported(pipeline, on_step), watching.calling(pipeline, handle._patch):
-            frames, sound = running.run(pipeline, call.arguments, request.seed)
-        seconds = time.perf_counter() - started
+    def _writer(self, request: Request, output: object, overwrite: bool, quality: int | None) -> Writer | None:
+        if output is None and (overwrite or quality is not None):
+            raise ArgumentError("overwrite and quality are for a file; add output=..., or pass them to save()")
+        if output is None:
+            return None
+        if not ranks.writes_for_group(self.config):
+            return lambda _: None
+        if callable(output):
+            return output
+        path = checked_output(output, overwrite, quality)
+        self.check_formats([request], [path.suffix], quality)
+        return lambda clip: write_file(clip, path, overwrite, quality)
 
-        settings = call.settings | {"height": frames.shape[1], "width": frames.shape[2]}
-        if caller.makes_video:
-            settings["frames"] = len(frames)
-        if caller.uses_guider:
-            settings["guidance"] = getattr(pipeline.guider, "guidance_scale", None)
-        settings |= model_settings(self.resolved)
-        metadata = metadata_of(request, settings, self.resolved, loaded, self.config)
-        clip = Clip(frames, call.fps, sound, metadata)
-        return Result(clip, request.seed, settings, str(loaded.device), metadata["dtype"], seconds, handle.report())
+    def _run(
+        self,
+        request: Request,
+        call: Call,
+        loaded: LoadedModel,
+        handle: Handle,
+        write: Writer | None,
+        on_step: OnStep | None,
+    ) -> Result:
+        caller, sound = self.caller(request), None
+        pipeline = loaded.switch_to(self.variant(request))
+        guidance = {"guidance": getattr(pipeline.guider, "guidance_scale", None)} if caller.uses_guider else {}
+        settings = call.settings | guidance | model_settings(self.resolved)
+
+        def clip_of(frames: Frames, size: tuple[int, int]) -> Clip:
+            sized = settings | {"height": size[0], "width": size[1]}
+            return Clip(frames, call.fps, sound, metadata_of(request, sized, self.resolved, loaded, self.config))
+
+        started, streams = time.perf_counter(), streaming.can_stream(caller.pipeline_class, call.arguments)
+        with (
+            Delivery(write and (lambda *given: write(clip_of(*given)))) as delivery,
+            steps_reported(pipeline, on_step),
+            watching.calling(pipeline, handle._patch),  # One of another class on the same weights has no patch itself.
+            self._prompts.serving(pipeline, loaded.loras),
+            streaming.decoding_into(pipeline.vae, delivery.add) if streams else contextlib.nullcontext(),
+        ):
+            frames, sound = running.run(pipeline, call.arguments, request.seed)
+            if not streams:
+                delivery.add(frames)
+        seconds, (length, height, width) = time.perf_counter() - started, delivery.shape
+
+        kept = None if write else clip_of(np.concatenate(delivery.kept), (height, width))
+        made = settings | {"height": height, "width": width} | ({"frames": length} if caller.makes_video else {})
+        dtype = str(loaded.dtype).removeprefix("torch.")
+        return Result(delivery.shape, request.seed, made, str(loaded.device), dtype, seconds, handle.report(), kept)

@@ -31,6 +31,7 @@ class HeadError(NamedTuple):
 
 
 _Error = TypeVar("_Error", LayerError, HeadError)
+STAGES = ("encode", "denoise", "decode")
 NOT_FINITE = "the error is unknown, because attention met NaN or infinity"
 
 
@@ -55,6 +56,8 @@ class Report:
     passes_asked: int = 0  # calls of the denoiser by the pipeline
     passes_run: int = 0  # those that no cache cut short
     _cached_calls: int = field(default=0, repr=False)  # of self-attention, which a cache has saved
+    # Of a patched pipeline's whole call. It differs from run to run, so equal reports need not share it.
+    seconds_by_stage: dict[str, float] | None = field(default=None, compare=False)
     _details: dict[str, str] = field(default_factory=dict, repr=False)  # the numbers behind a reason in `dense_calls`
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,6 +107,8 @@ class Report:
             rows.append(("precision", self.precision))
         if self.cached_steps or self.config.cache is not None:
             rows += [("computed steps", _listed(self.computed_steps)), ("cached steps", _listed(self.cached_steps))]
+        if stages := self.seconds_by_stage:
+            rows.append(("time", ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in stages.items())))
         return rows + [("note", note) for note in self.notes]
 
     def why_dense(self) -> str:

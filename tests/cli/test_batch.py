@@ -80,6 +80,8 @@ def test_rows_equal_single_runs_and_the_model_loads_once(mindsd, made, monkeypat
     alone = ("--prompt", "blue", "--seed", 5, "--width", 32, "--height", 24, "--frames", 3, "--config", "rainfusion")
     single, record = json.loads(mindsd("generate", *SMALL, *alone, "--json").out), records()[1]
     assert Path(single["output"]).read_bytes() == Path("out", record["output"]).read_bytes()
+    for report in (record["report"], single["report"]):
+        assert list(report.pop("seconds_by_stage")) == ["encode", "denoise", "decode"]
     assert (record["version"], record["report"]) == (1, single["report"])
 
     assert json.loads(mindsd(*BATCH, "--resume", "--json", "--config", "rainfusion").out)["skipped"] == 2

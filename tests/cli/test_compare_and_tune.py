@@ -30,7 +30,11 @@ def test_compare_gives_what_the_function_gives(mindsd):
     code, out, err = mindsd("compare", *JOB, "--prompt", "a blue square", "--seed", 3, "--fps", 8, "--json")
     expected = mindsd_kit.compare(demo(), SPARSE, prompt="a blue square", seed=3, **SMALL)
     assert code == 0
-    assert json.loads(out) == {"output": "mindsd-1.html", **expected.to_dict(), "name": "sparse.yaml"}
+    data, wanted = json.loads(out), {"output": "mindsd-1.html", **expected.to_dict(), "name": "sparse.yaml"}
+    del data["report"]["seconds_by_stage"], wanted["report"]["seconds_by_stage"]  # These are by the real clock.
+    assert data == wanted
+    assert data["seconds_by_stage"]["dense"] == {"encode": 0, "denoise": expected.dense_seconds.total, "decode": 0}
+    assert "Where the time goes" in Path("mindsd-1.html").read_text(encoding="utf-8")
     assert "[3/3]" in err
     assert 'data-interval="125.0"' in Path("mindsd-1.html").read_text(encoding="utf-8")
 

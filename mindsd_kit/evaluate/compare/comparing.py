@@ -127,4 +127,4 @@ def run_comparison(
 
 
 def _with_denoising(wall: Seconds, denoising: float) -> Seconds:
-    return Seconds(denoising, wall.total - wall.denoising + denoising)
+    return Seconds(denoising, wall.total - wall.denoising + denoising, wall.encoding)

@@ -19,6 +19,7 @@ from mindsd_kit.generation.io.output_files import save_text
 from mindsd_kit.sparse.report import Report
 
 _NOISE = 1.05  # Attention's share is itself a timing.
+_STAGES = ("encode the prompt and inputs", "denoise", "decode the result", "whole request")
 _RUNS = {"rehearsal": "original, warming up", "dense": "original", "patched": "patched"}
 
 
@@ -58,6 +59,11 @@ class Comparison:
     def total_speed_up(self) -> float:
         """End to end, with encoding and decoding."""
         return self.dense_seconds.total / self.patched_seconds.total
+
+    @property
+    def seconds_by_stage(self) -> dict[str, dict[str, float]]:
+        """For "dense" and for "patched", the seconds of "encode", "denoise" and "decode"."""
+        return {"dense": self.dense_seconds.by_stage(), "patched": self.patched_seconds.by_stage()}
 
     @property
     def worst_frame(self) -> WorstFrame:
@@ -100,6 +106,7 @@ class Comparison:
                 "total_speed_up": self.total_speed_up,
                 "dense_seconds": asdict(self.dense_seconds),
                 "patched_seconds": asdict(self.patched_seconds),
+                "seconds_by_stage": self.seconds_by_stage,
                 "warm_up_seconds": self.warm_up_seconds,
                 "attention_share": self.attention_share,
                 "identical": math.isinf(self.psnr),
@@ -131,7 +138,8 @@ class Comparison:
             ("attention error", "none: attention was not sparse" if error is None else f"{error:.3f}, on a sample"),
             *(("warning", warning) for warning in self.warnings),
         ]
-        return f"{self._verdict()}\n\n{table(rows)}\n\n{table(self._pass_table())}\n\n{self.report}"
+        tables = map(table, (rows, self._stage_table(), self._pass_table()))
+        return "\n\n".join([self._verdict(), *tables, str(self.report)])
 
     def _verdict(self) -> str:
         """Speed and quality in plain words."""
@@ -144,6 +152,15 @@ class Comparison:
         quality = "" if self.psnr == math.inf else f", at a PSNR of {decibels(self.psnr)}"
         caution = " The timing is uncertain; see the warning." * bool(self.warnings)
         return f"The whole request is {speed} ({times}){quality}. {closeness(self.psnr)}{caution}"
+
+    def _stage_table(self) -> list[tuple[str, ...]]:
+        runs = (self.dense_seconds, self.patched_seconds)
+        dense, patched = ([*seconds.by_stage().values(), seconds.total] for seconds in runs)
+        rows: list[tuple[str, ...]] = [("stage", "original", "patched", "speed-up")]
+        for name, before, after in zip(_STAGES, dense, patched, strict=True):
+            is_measurable = min(before, after) >= 0.005
+            rows.append((name, f"{before:.2f} s", f"{after:.2f} s", f"{before / after:.2f}×" if is_measurable else ""))
+        return rows
 
     def _pass_table(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("run", "model calls", "count", "typical time", "the middle half took")]
@@ -167,6 +184,7 @@ class Comparisons(tuple[Comparison, ...]):
             verdicts=[each._verdict() for each in self],
             clips=[build_player(each.dense[n], each.patched[n], each.frame_psnr[n]) for each, n in samples],
             inspectors=[each._inspector for each in self],
+            stage_tables=[each._stage_table() for each in self],
             pass_tables=[each._pass_table() for each in self],
             call=self[0]._call,
             machine=self[0]._environment,

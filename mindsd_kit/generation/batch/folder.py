@@ -24,6 +24,10 @@ from mindsd_kit.generation.request import Request
 _STAGED, _SET_ASIDE = ".part", ".old"
 
 
+class _NotWritten(ArgumentError):
+    """A row's file failed, and the batch goes on."""
+
+
 @dataclass(frozen=True)
 class Row:
     number: int
@@ -133,23 +137,36 @@ class BatchFolder:
             else:
                 self._superseded_file.unlink(missing_ok=True)
 
-    def add_result(self, row: Row, clip: encoding.Clip, details: Record) -> Record:
-        """A file that cannot be written fails its row. A record that cannot be written raises."""
+    def stage(self, row: Row, clip: encoding.Clip) -> Path:
+        """Writes the row's file out of sight, and returns the name that `add_result` will give it."""
         target = self.path / (row.stem + (row.request.suffix or clip.default_suffix()))
-        staged = self._staging / (target.name + _STAGED)
-        try:
+        with self._staged(target) as staged:
             encoding.encode(clip, staged, target.suffix.lower(), self.quality)
             output_files.sync(staged)
-            record = row.record(DONE, **details, output=target.name, bytes=staged.stat().st_size)
-            self._append(record)
-            self._publish(staged, target)
-        except (OSError, ArgumentError) as error:
+        return target
+
+    def add_result(self, row: Row, target: Path, details: Record) -> Record:
+        """A file that cannot be named fails its row. A record that cannot be written raises."""
+        try:
+            with self._staged(target) as staged:
+                record = row.record(DONE, **details, output=target.name, bytes=staged.stat().st_size)
+                self._append(record)
+                self._publish(staged, target)
+        except _NotWritten as error:
+            return self.add_failure(row, str(error))
+        return record
+
+    @contextlib.contextmanager
+    def _staged(self, target: Path) -> Iterator[Path]:
+        staged = self._staging / (target.name + _STAGED)
+        try:
+            yield staged
+        except Exception as error:
             with contextlib.suppress(OSError):
                 staged.unlink()
-            if not isinstance(error, OSError):
-                raise
-            return self.add_failure(row, f"{target} could not be written: {error.strerror or error}")
-        return record
+            if isinstance(error, OSError):
+                raise _NotWritten(f"{target} could not be written: {error.strerror or error}") from None
+            raise
 
     def add_failure(self, row: Row, error: str, out_of_memory: bool = False) -> Record:
         record = row.record(FAILED, error=error, out_of_memory=out_of_memory)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mindsd_kit.errors import MindsdError, OutOfMemoryError
 from mindsd_kit.generation.batch import fingerprints
@@ -57,11 +57,19 @@ def run(
             if hasattr(pipeline, "set_progress_bar_config"):
                 pipeline.set_progress_bar_config(disable=True)
             with watch(len(share), team.rank if team.size > 1 else None) as advance:
-                for row in share:
+                for row in _encoded_ahead(share, session):
                     if record := _run_row(row, session, folder, team):
                         advance(f"{row.request.label} {_outcome(record, folder)}")
         team.wait_for_all()
         return (folder.finish(), len(plan.finished)) if team.rank == 0 else None
+
+
+def _encoded_ahead(rows: list[Row], session: Session) -> Iterator[Row]:
+    requests = [row.request for row in rows]
+    while rows:
+        count = session.encode_ahead(requests)
+        yield from rows[:count]
+        rows, requests = rows[count:], requests[count:]
 
 
 def _announce(plan: BatchPlan) -> None:
@@ -104,12 +112,13 @@ def _outcome(record: Record, folder: BatchFolder) -> str:
 
 def _run_row(row: Row, session: Session, folder: BatchFolder, team: Team) -> Record | None:
     """The record, on the rank that writes for its group."""
+    targets = []
     try:
         with team.failing_together():
-            result = session.generate(row.request)
+            result = session.generate(row.request, output=lambda clip: targets.append(folder.stage(row, clip)))
     except MindsdError as error:
         problem = str(error), isinstance(error, OutOfMemoryError)
     else:
-        return folder.add_result(row, result.clip, result.to_dict()) if team.writes else None
+        return folder.add_result(row, targets[-1], result.to_dict()) if team.writes else None
     free_memory()  # Not in the handler, where the traceback still holds the row's tensors.
     return folder.add_failure(row, *problem) if team.writes else None

@@ -8,6 +8,7 @@ from mindsd_kit.patching.features.guidance import GuidanceParallel
 from mindsd_kit.patching.features.replay_cache import ReplayCache
 from mindsd_kit.patching.features.sharded_weights import ShardedWeights
 from mindsd_kit.patching.features.sparse_attention import SparseSelfAttention
+from mindsd_kit.patching.features.stage_times import PassTimes, StageTimes
 from mindsd_kit.patching.features.ulysses import Ulysses
 from mindsd_kit.patching.features.weights_note import ComponentsNote, WeightsNote
 from mindsd_kit.patching.patch_state import PipelineFeature
@@ -15,6 +16,7 @@ from mindsd_kit.patching.patched_model import Feature
 
 # Installed in this order, and removed in reverse. An earlier feature's `around` is outside a later one's.
 FEATURES: list[type[Feature]] = [
+    PassTimes,
     SparseSelfAttention,
     ReplayCache,  # A pass that it skips reaches none of the later ones.
     GuidanceParallel,
@@ -28,6 +30,7 @@ FEATURES: list[type[Feature]] = [
 
 # The same for the features that act on the pipeline as a whole.
 PIPELINE_FEATURES: list[type[PipelineFeature]] = [
+    StageTimes,
     FastDecode,
     ComponentsNote,
 ]
