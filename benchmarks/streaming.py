@@ -1,9 +1,10 @@
 """Peak host memory from the last denoising step to the finished .mp4, for a short and a long video. Linux only.
 
-python -m benchmarks.streaming [--side 256] [--vae-width 4] [--only session]
+python -m benchmarks.streaming [--side 128] [--vae-width 4] [--only session]
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import re
 import tempfile
@@ -15,6 +16,8 @@ import torch
 
 from mindsd_kit import Session
 from mindsd_kit.generation.io import encoding
+
+_M_MMAP_THRESHOLD = -3
 
 
 def build(vae_width: int) -> Any:
@@ -58,11 +61,13 @@ def measure(way: str, frames: int, side: int, vae_width: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=256)
+    parser.add_argument("--side", type=int, default=128)
     parser.add_argument("--vae-width", type=int, default=4)
     parser.add_argument("--frames", type=int, nargs="+", default=[17, 161])
     parser.add_argument("--only", nargs="+", choices=["stock", "session"], default=["stock", "session"])
     given = parser.parse_args()
+    # Otherwise glibc keeps freed tensors in its heap, which moves the peak by 100 MB from one run to the next.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
     for way in given.only:
         for frames in given.frames:
             with multiprocessing.get_context("fork").Pool(1) as pool:  # A new process, so that none reuses a heap.

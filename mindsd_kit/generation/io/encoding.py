@@ -50,13 +50,30 @@ def check_format(suffix: str, is_video: bool, quality: int | None) -> None:
 
 def encode(clip: Clip, path: Path, suffix: str, quality: int | None = None) -> None:
     """In the format of `suffix`. A PNG, GIF or WebP of several frames is animated. `quality` is from 1 to 10."""
-    # The libraries write to memory, because they do not all report a write that a full disk cuts short.
-    encoded = io.BytesIO()
     if suffix == ".mp4":
-        _write_mp4(clip, encoded, quality or _DEFAULT_QUALITY)
-    else:
-        _write_picture(clip, encoded, suffix, quality or _DEFAULT_QUALITY)
+        with _CheckedFile(path, "w") as file:
+            _write_mp4(clip, file, quality or _DEFAULT_QUALITY)
+        if file.error is not None:
+            raise file.error
+        return
+    encoded = io.BytesIO()  # Pillow does not always report a write that a full disk cuts short.
+    _write_picture(clip, encoded, suffix, quality or _DEFAULT_QUALITY)
     path.write_bytes(encoded.getbuffer())
+
+
+class _CheckedFile(io.FileIO):
+    """Keeps a failed write's error, which FFmpeg would lose at the end of a file."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
 
 
 def _frames(clip: Clip) -> Iterator[np.ndarray]:
@@ -100,13 +117,14 @@ def _frame_time(suffix: str, fps: float) -> float:
     return {".gif": max(20, round(1000 / fps, -1)), ".webp": round(1000 / fps)}.get(suffix, 1000 / fps)
 
 
-def _write_mp4(clip: Clip, file: io.BytesIO, quality: int) -> None:
+def _write_mp4(clip: Clip, file: io.FileIO, quality: int) -> None:
     frames = _frames(clip)
     first = next(frames)
     with av.open(file, "w", format="mp4") as container:
         container.metadata["comment"] = _comment(clip.metadata)
         rate, crf = Fraction(clip.fps).limit_denominator(1001), int((1 - quality / 10) * 51)
-        video = container.add_stream("libx264", rate, {"crf": str(crf)})
+        # By default, x264 holds 40 frames to look ahead, which would be most of the memory that writing takes.
+        video = container.add_stream("libx264", rate, {"crf": str(crf), "rc-lookahead": "8"})
         video.height, video.width, _ = first.shape
         # The format that every player knows cannot store odd sides.
         video.pix_fmt = "yuv444p" if video.height % 2 or video.width % 2 else "yuv420p"
