@@ -10,39 +10,43 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from mindsd_kit.attributes import overridden
+from mindsd_kit.cache.tensors import map_tensors, tensors_in
 from mindsd_kit.generation import upstream
 from mindsd_kit.patching.upstream import adapter_settings
+from mindsd_kit.upstream import pytree
 
 MAX_BYTES = 256 * 10**6  # in the host's memory
 _PLAIN = (str, int, float, type(None), torch.device, torch.dtype)
 _AFTER_THE_PROMPT = ("encode_image", "prepare_latents", "progress_bar")
 
 
-class _NotPlain(Exception):
-    """An image, a tensor or an unknown object, for which no key or copy is made."""
-
-
 class _PromptIsEncoded(BaseException):
     """Ends a pipeline's call early, past its own handlers."""
 
 
-class _OnHost(NamedTuple):
-    tensor: torch.Tensor
-    device: torch.device  # where it came from
+class _Entry(NamedTuple):
+    result: Any  # with its tensors on the host, so that the device's memory is left to the model
+    devices: list[torch.device]  # where each came from
+    nbytes: int
+
+    def restored(self) -> Any:
+        """A copy, since the pipeline may write to what it gets."""
+        devices = iter(self.devices)
+        return map_tensors(lambda tensor: tensor.to(next(devices), copy=True), self.result)
 
 
 class PromptCache:
     """It wraps the pipeline's own encoding methods. The innermost take one prompt, so a negative one is kept apart."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()  # least recently used first, with bytes
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the least recently used first
         self._encoders: object = None
         self._calls = self._bytes_stored = self._calls_not_kept = 0  # These only grow.
         self._lora_scale: object = None
 
     @property
     def nbytes(self) -> int:
-        return sum(size for _, size in self._entries.values())
+        return sum(entry.nbytes for entry in self._entries.values())
 
     @contextlib.contextmanager
     def serving(self, pipeline: Any, loras: object) -> Iterator[None]:
@@ -53,10 +57,9 @@ class PromptCache:
         if (state := (list(map(id, encoders)), adapters, loras if adapters else None)) != self._encoders:
             self.clear()
             self._encoders = state
-        components = {id(part): name for name, part in pipeline.components.items() if part is not None}
         with contextlib.ExitStack() as stack:
             for name in upstream.prompt_methods(pipeline):
-                cached = functools.partial(self._call, getattr(pipeline, name), components)
+                cached = functools.partial(self._call, getattr(pipeline, name), pipeline)
                 stack.enter_context(overridden(pipeline, name, cached))
             yield
 
@@ -83,17 +86,14 @@ class PromptCache:
     def clear(self) -> None:
         self._entries.clear()
 
-    def _call(self, method: Any, components: dict[int, str], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: Any, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         # The outer method scales the encoder's LoRAs, and does not tell the inner ones.
         self._lora_scale = kwargs.get("lora_scale", self._lora_scale)
-        try:
-            key = _key((method.__qualname__, args, kwargs, self._lora_scale), components)
-        except _NotPlain:
-            key = None
+        key = _key((method.__qualname__, args, kwargs, self._lora_scale), pipeline)
         if key in self._entries:
             self._entries.move_to_end(key)
-            return _restored(self._entries[key][0])
+            return self._entries[key].restored()
         calls = self._calls
         result = method(*args, **kwargs)
         if self._calls == calls:  # Otherwise the methods that it called have kept their own results.
@@ -101,16 +101,15 @@ class PromptCache:
         return result
 
     def _keep(self, key: Hashable, result: object) -> None:
-        sizes: list[int] = []
-        try:
-            kept = None if key is None else _on_host(result, sizes)
-        except _NotPlain:
-            kept = None
-        if kept is None or sum(sizes) > MAX_BYTES:
+        tensors = tensors_in(result)
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        is_plain = all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(result))
+        if key is None or not is_plain or not 0 < nbytes <= MAX_BYTES:
             self._calls_not_kept += 1
             return
-        self._entries[key] = kept, sum(sizes)
-        self._bytes_stored += sum(sizes)
+        on_host = map_tensors(lambda tensor: tensor.to("cpu", copy=True), result)
+        self._entries[key] = _Entry(on_host, [tensor.device for tensor in tensors], nbytes)
+        self._bytes_stored += nbytes
         while self.nbytes > MAX_BYTES:
             self._entries.popitem(last=False)
 
@@ -120,30 +119,10 @@ def text_encoders(pipeline: Any) -> list[torch.nn.Module]:
     return [part for name, part in parts if isinstance(part, torch.nn.Module) and re.match("text_enc|mllm", name)]
 
 
-def _key(value: object, components: dict[int, str]) -> Hashable:
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else value
-        return tuple(_key(item, components) for item in items)
-    if id(value) in components:
-        return components[id(value)], id(value)
-    raise _NotPlain
-
-
-def _on_host(value: Any, sizes: list[int]) -> Any:
-    """A copy, since the pipeline may write to what it gets. The device's memory is left to the model."""
-    if isinstance(value, torch.Tensor):
-        sizes.append(value.nbytes)
-        return _OnHost(value.to("cpu", copy=True), value.device)
-    if type(value) in (list, tuple):
-        return type(value)(_on_host(item, sizes) for item in value)
-    if isinstance(value, _PLAIN):
-        return value
-    raise _NotPlain
-
-
-def _restored(value: Any) -> Any:
-    if isinstance(value, _OnHost):
-        return value.tensor.to(value.device, copy=True)
-    return type(value)(map(_restored, value)) if type(value) in (list, tuple) else value
+def _key(call: object, pipeline: Any) -> Hashable:
+    """None for a call with an image, a tensor or an unknown object. The pipeline's components count by identity."""
+    leaves, structure = pytree.tree_flatten(call)
+    components = set(map(id, pipeline.components.values()))
+    if not all(isinstance(leaf, _PLAIN) or id(leaf) in components for leaf in leaves):
+        return None
+    return repr(structure), *(leaf if isinstance(leaf, _PLAIN) else (id(leaf),) for leaf in leaves)
