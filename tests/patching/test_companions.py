@@ -93,7 +93,7 @@ CHANGES = [load_lora, fuse_lora, unload_lora, fuse_qkv, model_offload, group_off
 CACHES = [first_block_cache, taylor_seer, attention_broadcast, cache_dit]
 
 
-@pytest.mark.parametrize("patched_first", [True, False])
+@pytest.mark.parametrize("patched_first", [True, pytest.param(False, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -132,6 +132,7 @@ def test_a_patched_pipeline_saves_and_loads_as_a_stock_one(tmp_path):
     assert type(loaded.transformer.blocks[0].attn1) is type(pipelines.wan_transformer().blocks[0].attn1)
 
 
+@pytest.mark.full
 def test_two_pipelines_with_different_configs_in_two_threads():
     jobs = [pipelines.wan(), pipelines.wan()]
     handles = [patch(jobs[0].pipe, "rainfusion"), patch(jobs[1].pipe, {"method": "window", "dense_first_steps": 1})]

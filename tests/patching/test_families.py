@@ -33,14 +33,11 @@ def seen(monkeypatch):
     return calls
 
 
-QUICK = ("wan", "chroma")
+def quick_only(*quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in families.BUILDERS]
 
 
-@pytest.mark.parametrize(
-    "built",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in families.BUILDERS],
-    indirect=True,
-)
+@pytest.mark.parametrize("built", quick_only("wan", "chroma"), indirect=True)
 def test_exact_at_sparsity_zero_on_schedule_and_undone(built, seen):
     job, expected = built
     before = job()
@@ -68,6 +65,7 @@ def span_at(layout, position):
     return [span for span in layout.spans for _ in range(span.length)][position]
 
 
+@pytest.mark.parametrize("built", quick_only("wan", "hunyuan_video", "cogvideox", "ltx", "flux", "sd"), indirect=True)
 def test_marked_tokens_arrive_where_the_layout_says(built, seen):
     job, expected = built
     patch(job.pipe, {"min_tokens": 0})

@@ -229,6 +229,7 @@ def test_strict_raises_on_each_fallback_that_is_otherwise_reported(cause, reason
         assert reason in str(handle.report())
 
 
+@pytest.mark.full
 def test_strict_sees_a_processor_without_sdpa_under_torch_compile():
     job, _ = families.build("wan")
     _processor(lambda q: (q @ q.mT).softmax(dim=3) @ q)(job, None)
