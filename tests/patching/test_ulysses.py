@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from mindsd_kit import MindsdError, patch
+from mindsd_kit import MindsdError, patch, quantize
 from tests.support import families, pipelines
 from tests.support.marks import needs_ulysses
 
@@ -107,6 +107,11 @@ def test_what_cannot_be_sharded_is_refused_before_any_weight_moves(monkeypatch):
     pipe = pipelines.complete_wan()
     with pytest.raises(MindsdError, match=r"decides for each branch alone; use method: replay"):
         patch(pipe, shard_weights=True, guidance_parallel=True, cache={"method": "first_block"})
+    quantized = pipelines.complete_wan()
+    quantize(quantized, "int8")
+    monkeypatch.setattr("mindsd_kit.patching.features.sharded_weights.OLDEST_TORCH_FOR_INT8", "99.0")
+    with pytest.raises(MindsdError, match=r"int8 weights of transformer need torch 99\.0"):
+        patch(quantized, shard_weights=True)
     diffusers.hooks.apply_group_offloading(pipe.text_encoder, torch.device("cpu"), offload_type="leaf_level")
     with pytest.raises(MindsdError, match="text_encoder is offloaded"):
         patch(pipe, shard_weights=True)

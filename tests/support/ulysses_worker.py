@@ -18,6 +18,7 @@ from mindsd_kit import MindsdError, load_config, patch, unpatch
 from mindsd_kit.errors import OutOfMemoryError
 from mindsd_kit.models import family_of, find_modules
 from mindsd_kit.parallel import groups, plans
+from mindsd_kit.patching.features.sharded_weights import OLDEST_TORCH_FOR_INT8
 from mindsd_kit.quantization import quantize
 from tests.patching import test_companions as companions
 from tests.support import examples, families, oracle, pipelines
@@ -331,7 +332,8 @@ def guidance_that_stops():
 def sharding():
     yield lambda: sharded({})
     yield lambda: sharded(GUIDED, cache=CACHES[0])
-    yield lambda: sharded({}, change=lambda pipe: quantize(pipe, "int8"), cache=CACHES[2])
+    if torch.__version__ >= OLDEST_TORCH_FOR_INT8:
+        yield lambda: sharded({}, change=lambda pipe: quantize(pipe, "int8"), cache=CACHES[2])
     yield lambda: sharded(SPLIT, compile=True)
     yield parts_of_a_sharded_text_encoder
     yield lora_on_sharded_weights

@@ -16,6 +16,7 @@ from mindsd_kit.patching.context import Pass, State
 from mindsd_kit.patching.patched_model import Feature, PatchedModel
 
 _KEY = "shard_weights"
+OLDEST_TORCH_FOR_INT8 = "2.13"  # The FSDP2 of torch 2.9 fails on integer weights, and those between are untested.
 
 
 def sharded_components(pipeline: object) -> dict[str, torch.nn.Module]:
@@ -46,6 +47,14 @@ def check_shard_count(name: str, model: object, config: Config) -> None:
         )
 
 
+def check_int8(name: str) -> None:
+    if torch.__version__ < OLDEST_TORCH_FOR_INT8:
+        raise ConfigError(
+            f"{_KEY}: the int8 weights of {name} need torch {OLDEST_TORCH_FOR_INT8} or newer, not {torch.__version__}; "
+            "upgrade torch, or leave out the quantisation"
+        )
+
+
 def _check(name: str, model: torch.nn.Module) -> None:
     if sharding.shard_count(model) > 1:
         return
@@ -56,6 +65,8 @@ def _check(name: str, model: torch.nn.Module) -> None:
             f"{_KEY}: another library has quantised or sharded {name}, as with a GGUF file; "
             "load plain weights, which mindsd_kit.quantize can make smaller, or write false"
         )
+    if not all(weight.is_floating_point() for weight in model.parameters()):
+        check_int8(name)
 
 
 def _shard(model: torch.nn.Module, config: Config, device: torch.device) -> None:
