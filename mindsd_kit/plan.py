@@ -38,6 +38,7 @@ class BlockPlan:
     # with log(count) added to the logit. Back ends compute the means.
     summary_size: int = 0
     precision: str = "full"  # or "8bit": INT8 QKᵀ, and FP8 PV where the device has it
+    launch: int = 0  # which of the kernel's launch settings runs it
     # Float32 [B, key heads, summaries], added to their logits: unlike keys weigh more than their mean suggests.
     summary_gain: torch.Tensor | None = None
     key_metric: torch.Tensor | None = None  # under which the keys were ranked; for later calls

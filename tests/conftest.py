@@ -11,6 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    """The user's profile of the device must neither change the tests nor be changed by them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINDSD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state():
     from mindsd_kit.kernels import first_use

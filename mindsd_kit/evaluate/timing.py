@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from mindsd_kit.kernels.profile.clock import timed
+
 OURS = "mindsd-kit"
 _SECONDS_PER_REPEAT = 0.4  # Quick cases are noisy, so they get further rounds.
 
@@ -48,14 +50,6 @@ class Case:
     passed: bool = True  # whether our result was right
 
 
-def timed(device: torch.device, run: Callable[..., object], *arguments: object) -> float:
-    _wait(device)
-    started = time.perf_counter()
-    run(*arguments)
-    _wait(device)
-    return time.perf_counter() - started
-
-
 def time_interleaved(case: Case, runs: Mapping[str, Callable[[], object]], setup: BenchSetup) -> None:
     """Time the named entries in turn, again and again, so that a busy spell slows all of them alike."""
     samples: dict[str, list[float]] = {name: [] for name in runs}
@@ -81,8 +75,3 @@ def without_warnings() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def _wait(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

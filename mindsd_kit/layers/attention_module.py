@@ -50,8 +50,13 @@ class SparseAttention:
         """The latest generation."""
         return self._engine.report()
 
-    def warmup(self, *, heads: int, head_size: int, dtype: torch.dtype, device: torch.device | str) -> None:
-        """Compile and check the kernels for such calls now. The report, the step and torch's generator are kept."""
+    def warmup(
+        self, *, heads: int, head_size: int, dtype: torch.dtype, device: torch.device | str, tokens: int | None = None
+    ) -> None:
+        """Compile and check the kernels for such calls now. With `tokens`, also time them on an accelerator.
+
+        The report, the step and torch's generator stay as they are.
+        """
         if dtype not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             raise ArgumentTypeError(f"dtype={brief(dtype)} must be torch.float32, float16, bfloat16 or float64")
         try:
@@ -59,7 +64,8 @@ class SparseAttention:
         except (AssertionError, ImportError, RuntimeError, TypeError) as error:
             raise ArgumentError(f"device={brief(device)} cannot be used ({error}); pass that of the model") from None
         sizes = arguments.integer("heads", heads, 1), arguments.integer("head_size", head_size, 1)
-        warm_up(self.config, Shape(*sizes, dtype, device))
+        length = 0 if tokens is None else arguments.integer("tokens", tokens, 1)
+        warm_up(self.config, Shape(*sizes, dtype, device, length))
 
     @torch.compiler.disable
     def __call__(

@@ -9,6 +9,10 @@ from mindsd_kit import arguments
 from mindsd_kit.config.schema import PRECISIONS
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import working_precision
+from mindsd_kit.kernels.attention.traits import MIN_ACCELERATED_TOKENS
+from mindsd_kit.kernels.dense import sdpa_path
+from mindsd_kit.kernels.dense.timing import sparse_precision
+from mindsd_kit.kernels.profile.records import CallClass
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.plan import BlockPlan
 
@@ -46,6 +50,11 @@ def block_sparse_attention(
     arguments.check_flag("return_lse", return_lse)
     arguments.check_choice("precision", precision, PRECISIONS)
     blocks = arguments.block_shape("block_size", block_size, q.shape[2], k.shape[2])
+    if precision == "auto":  # While tracing, nothing can be timed.
+        may_time = not torch.compiler.is_compiling() and q.shape[2] >= MIN_ACCELERATED_TOKENS
+        precision = (
+            sparse_precision("auto", CallClass.of(backend, q, False, sdpa_path(q.device))) if may_time else "full"
+        )
     plan = BlockPlan(block_mask, blocks, precision=working_precision(precision, backend, q, k, v))
     plan.check_fits(q, k)
     out, lse = execute(q, k, v, plan, arguments.softmax_scale(scale, q.shape[3]), backend)

@@ -1,6 +1,7 @@
 """Self-attention over a token grid, with the blocks chosen by a method."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -8,11 +9,15 @@ from mindsd_kit import arguments
 from mindsd_kit.config.schema import PRECISIONS
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import choose_attention, working_precision
+from mindsd_kit.kernels.dense import sdpa_path
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
 from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback, refuse_reference
+from mindsd_kit.kernels.profile.records import CallClass
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.sparse.methods.table import check_settings, plan_blocks
+from mindsd_kit.sparse.payoff import judge
 from mindsd_kit.sparse.planning.error_limit import check_output
+from mindsd_kit.sparse.schedule import Settings
 
 
 def sparse_attention(
@@ -49,7 +54,7 @@ def sparse_attention(
         scale: multiplies the logits. None means `D ** -0.5`.
         backend: `auto` may fall back, with a warning: on an accelerator, to dense attention. A named back end
             runs or raises.
-        precision: `full`, `8bit`, or `auto`, which is 8 bits where a kernel works and gains by them. `8bit` runs or
+        precision: `full`, `8bit`, or `auto`, which is 8 bits where those are measured to be faster. `8bit` runs or
             raises.
     """
     q, k, v = heads_first(q, k, v, layout)
@@ -60,14 +65,18 @@ def sparse_attention(
     check_settings(method, options, sparsity, max_error)
 
     def attend() -> torch.Tensor:
-        settled = working_precision(precision, backend, q, k, v)
+        asked = Settings(method, options or {}, sparsity, max_error)
+        call = CallClass.of(backend, q, key_mask is not None, sdpa_path(q.device))
+        verdict = judge(call, q.shape[2], asked, precision)
+        settled = "full" if verdict.precision == "full" else working_precision(precision, backend, q, k, v)
         route = Route(backend, announce_fallback if q.is_cpu else refuse_reference)
         try:
             kernel, fallback = choose_attention(backend, q, k, v, settled)
             if fallback:
                 route.on_fallback(fallback)
-            settings = method, q, k, tokens, sparsity, options, scale
+            settings = method, q, k, tokens, sparsity, verdict.applied_to(asked).options, scale
             plan = plan_blocks(*settings, v=v, max_error=max_error, precision=settled, **route._asdict())
+            plan = replace(plan, launch=verdict.launch * (settled == verdict.precision))
             out = execute(q, k, v, plan, scale, backend if q.is_cpu else kernel.backend)[0]
             return out if max_error is None else check_output(route, q, k, v, out, plan, scale, max_error)[0]
         except KernelFault as fault:

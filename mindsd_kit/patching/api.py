@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import torch
 
+from mindsd_kit import arguments
 from mindsd_kit.config import Config, ConfigSource, load_config
 from mindsd_kit.errors import ArgumentError, ConfigError, suggest
 from mindsd_kit.models import unsupported
 from mindsd_kit.patching import installing, upstream, watching
-from mindsd_kit.patching.blocks import attention_shapes
+from mindsd_kit.patching.blocks import attention_shapes, token_count
 from mindsd_kit.patching.features import PIPELINE_FEATURES, vision
 from mindsd_kit.patching.features.sparse_attention import why_dense
 from mindsd_kit.patching.patch_state import Patch, patch_of
@@ -47,12 +48,20 @@ class Handle:
             )
         self._patch.set_step(i, total)
 
-    def warmup(self) -> None:
-        """Compile and check the attention kernels now, so that the first request does not wait for them.
+    def warmup(self, *, height: int | None = None, width: int | None = None, num_frames: int | None = None) -> None:
+        """Compile, check and time the attention kernels now, so that the first request does not wait for that.
 
         Call it once the model has its dtype and its device or offload. The model does not run, and the report,
         the step and torch's generator stay as they are. With `strict: true`, a kernel that cannot run raises here.
+        An accelerator is timed for requests of the given size, which by default is the pipeline's own.
         """
+        given = {"height": height, "width": width, "num_frames": num_frames}
+        size = {name: arguments.integer(name, value, 1) for name, value in given.items() if value is not None}
+        pipeline = None if self._patch.is_bare else self._target()
+        if size and pipeline is None:
+            raise ArgumentError(
+                f"warmup needs a pipeline to turn {', '.join(size)} into tokens; patch that, or give no size"
+            )
         patched_models = {model: each for model, each in _own_models(self._patch).items() if not each.is_vision}
         if not patched_models:
             raise ArgumentError(
@@ -60,7 +69,8 @@ class Handle:
                 "use the handle of the latest patch(), or for a vision encoder run the model once"
             )
         for model, patched in patched_models.items():
-            for shape in attention_shapes(model, patched.family, self.config.ulysses):
+            tokens = token_count(pipeline, model, size) if callable(pipeline) else 0
+            for shape in attention_shapes(model, patched.family, self.config.ulysses, tokens):
                 warm_up(self.config, shape, patched.name)
                 for feature in patched.features:
                     feature.warm_up(model, shape)

@@ -31,7 +31,7 @@ def answer(patched: PatchedModel, layer: int, call: SdpaCall, kernel: str, degre
 
     def run(call: SdpaCall) -> torch.Tensor:
         settings = settings_for(patched, layer, call.query.shape[2], call.query.device, degrees)
-        out = attend(patched, layer, settings, call, degrees) if settings else None
+        out = attend(patched, layer, settings, call, kernel, degrees) if settings else None
         return dense.attend(patched, call, kernel, True) if out is None else out
 
     return patched.exchange.attend(layer, call, run) if patched.exchange and patched.exchange.is_active else run(call)
@@ -70,7 +70,7 @@ def settings_for(
 
 
 def attend(
-    patched: PatchedModel, layer: int, settings: Settings, call: SdpaCall, degrees: Degrees
+    patched: PatchedModel, layer: int, settings: Settings, call: SdpaCall, kernel: str, degrees: Degrees
 ) -> torch.Tensor | None:
     """The sparse result. None means dense, and has been counted."""
     current, tokens, scale = patched.current, call.query.shape[2], softmax_scale(call.scale, call.query.shape[3])
@@ -89,7 +89,7 @@ def attend(
         q, k, v = (reorder(x, natural) for x in (padded.q, padded.k, call.value))
         real = padded.real_keys
         layout = TokenLayout(spans, real if real is None or natural is None else real[:, natural[0, 0]])
-        out = patched.engine.attend(q, k, v, layout, patched.layer(layer), settings, scale)
+        out = patched.engine.attend(q, k, v, layout, patched.layer(layer), settings, scale, upstream.dense_path(kernel))
         return None if out is None else padded.zero_padded_rows(reorder(out, arrival))
     return None
 

@@ -31,7 +31,7 @@ def attend(patched: PatchedModel, call: SdpaCall, kernel: str, is_self_attention
     """Run on the diffusers attention back end that the user chose, unless that is the default and ours gains on it."""
     q, k, v = call.query, call.key, call.value
     is_ours_to_choose = kernel == upstream.NATIVE or patched.config.precision == "8bit"
-    if is_self_attention and is_ours_to_choose and (out := _attend_plainly(patched, call)) is not None:
+    if is_self_attention and is_ours_to_choose and (out := _attend_plainly(patched, call, kernel)) is not None:
         return out
     if kernel != upstream.NATIVE:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -43,12 +43,12 @@ def attend(patched: PatchedModel, call: SdpaCall, kernel: str, is_self_attention
     return dense_attention(q, k, v, scale, allowed=allowed, bias=bias, causal=call.is_causal, **options)
 
 
-def _attend_plainly(patched: PatchedModel, call: SdpaCall) -> torch.Tensor | None:
+def _attend_plainly(patched: PatchedModel, call: SdpaCall, kernel: str) -> torch.Tensor | None:
     """The result of a call that has at most a padding mask, if one of our kernels should run it."""
     if call.is_causal or call.dropout_p or (call.attn_mask is not None and call.attn_mask.dtype != torch.bool):
         return None
     scale = softmax_scale(call.scale, call.query.shape[3])
     if (padded := patched.family.padding(call.query, call.key, call.attn_mask, scale)) is None:
         return None
-    out = patched.engine.attend_dense(call.query, call.key, call.value, padded.real_keys, scale)
+    out = patched.engine.attend_dense(*call[:3], padded.real_keys, scale, upstream.dense_path(kernel))
     return None if out is None else padded.zero_padded_rows(out)

@@ -119,6 +119,7 @@ class PatchedModel:
         self._awaiting_backward = (
             current._replace(inputs={}, pipeline=None, model=None) if torch.is_grad_enabled() else None
         )
+        generation.engine.decisions.ranks = ranks or self.replicas
         generation.engine.begin_pass(step, window)
         generation.engine.count_pass()
         for feature in self.features:

@@ -134,5 +134,5 @@ class _ReplaceSdpa(subclass.Replace):
             return attention.answer(patched, self.mark.layer, call, self.kernel, self.degrees)
         out = None
         if self.settings and is_self:
-            out = attention.attend(patched, self.mark.layer, self.settings, call, self.degrees)
+            out = attention.attend(patched, self.mark.layer, self.settings, call, self.kernel, self.degrees)
         return dense.attend(patched, call, self.kernel, is_self) if out is None else out

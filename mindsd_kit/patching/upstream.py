@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mindsd_kit.kernels.profile.records import DensePath
 from mindsd_kit.upstream import write_count
 
 NATIVE = "native"
@@ -77,6 +78,16 @@ def chosen_kernel(processor: Any) -> str:
         return NATIVE
     choice = processor._attention_backend or getattr(_REGISTRY, "_active_backend", NATIVE)
     return getattr(choice, "value", choice)
+
+
+@functools.cache
+def dense_path(kernel: str) -> DensePath | None:
+    """One of diffusers' attention back ends, to time ours against. None for the native one, which is SDPA."""
+
+    def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float, mask: torch.Tensor | None) -> Any:
+        return dispatch_attention(*(x.transpose(1, 2) for x in (q, k, v)), mask, scale=scale, backend=kernel)
+
+    return None if kernel == NATIVE else DensePath(f"diffusers' {kernel} back end", run)
 
 
 def has_chosen_kernel(processor: Any) -> bool:

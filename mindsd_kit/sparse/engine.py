@@ -12,11 +12,14 @@ from mindsd_kit.config import Config
 from mindsd_kit.errors import FallbackError
 from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for, working_precision
 from mindsd_kit.kernels.attention.traits import Traits
-from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
+from mindsd_kit.kernels.dense import sdpa_path
+from mindsd_kit.kernels.dense.execute import padded_dense_attention
 from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback, refuse_reference
+from mindsd_kit.kernels.profile.records import DensePath
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse import schedule
+from mindsd_kit.sparse.decisions import Decisions
 from mindsd_kit.sparse.methods.table import METHODS
 from mindsd_kit.sparse.report import Report, Tally
 from mindsd_kit.sparse.reuse import PlanMemory
@@ -26,6 +29,7 @@ from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
 logger = logging.getLogger("mindsd_kit")
 
 TOO_MUCH_WORK = "its heads need so much work that dense attention is faster"
+DENSE_IS_FASTER = "dense attention was measured to be faster on this device"
 
 
 class SparseCall(NamedTuple):
@@ -54,6 +58,7 @@ class Engine:
         self.window = 0
         self.listener: Callable[[SparseCall], None] | None = None
         self.activity: Counter[Hashable] = Counter()  # calls by kind, never reset, so that passes can be told apart
+        self.decisions = Decisions(config)
         self._tally, self._memory = Tally(), PlanMemory()
 
     def begin_pass(self, step: Step | None, window: int) -> None:
@@ -89,7 +94,7 @@ class Engine:
     def end_generation(self) -> None:
         """Frees what was kept between steps. The report stays."""
         self._warn_if_nothing_was_sparse()
-        self._memory = PlanMemory()
+        self._memory, self.decisions = PlanMemory(), Decisions(self.config)
 
     def set_step(self, i: int, total: int) -> None:
         """Take the step from the user, who may begin another generation with it."""
@@ -113,7 +118,7 @@ class Engine:
         settings = schedule.apply_rules(self.config, list(rules.values()))
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
-        elif tokens < (needed := self._min_tokens(traits_for(self.config.backend, device, None, tokens), settings)):
+        elif tokens < (needed := self._least_tokens(settings, tokens, device)):
             self._count_too_short(layer, int(tokens), needed)
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)
@@ -130,9 +135,13 @@ class Engine:
         layer: Layer,
         settings: Settings,
         scale: float,
+        dense: DensePath | None = None,
     ) -> torch.Tensor | None:
-        """Sparse attention on BNSD tensors, unless no back end would gain from it."""
-        precision = self._precision(q, k, v)
+        """Sparse attention on BNSD tensors, unless it would not gain on `dense`, which by default is SDPA."""
+        steps = settings.options.get("reuse_steps")  # A registered method may mean anything by it.
+        period = self._memory.period(steps if isinstance(steps, int) else None)
+        verdict = self.decisions.sparse(q, layout.key_mask is not None, dense, settings, period)
+        precision = self._precision(verdict.precision, q, k, v)
         kernel, fallback = choose_attention(self.config.backend, q, k, v, precision)
         if fallback and q.device.type != "cpu":  # Plain torch would lose to an accelerator's fused dense kernel.
             self._give_up(layer, fallback)
@@ -140,11 +149,17 @@ class Engine:
         if fallback:
             self.note_fallback(fallback)
         traits = traits_for(kernel.backend, q.device, q.dtype, layout.length, precision)
-        if layout.length < (needed := self._min_tokens(traits, settings)):
+        if verdict.note:
+            self.note(verdict.note)
+        pays, cost = (verdict.pays, verdict.cost) if self.decisions.may_go_dense else (None, None)
+        if layout.length < (needed := self._min_tokens(traits, settings, is_timed=pays is not None)):
             self._count_too_short(layer, layout.length, needed)
             return None
-        planning = Route(self.config.backend, self.note_fallback if q.is_cpu else refuse_reference)
-        means = Means(planning, kernel.backend, traits, precision)
+        if pays is False:
+            self._count_dense(layer, DENSE_IS_FASTER)
+            return None
+        launch, settings = verdict.launch * (precision == verdict.precision), verdict.applied_to(settings)
+        means = Means(self._route(q), kernel.backend, traits, precision, launch, cost)
         try:
             outcome = attend_sparsely(q, k, v, layout, scale, layer, settings, means, self._memory)
         except KernelFault as fault:
@@ -164,16 +179,27 @@ class Engine:
         return out
 
     def attend_dense(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, key_mask: torch.Tensor | None, scale: float
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        key_mask: torch.Tensor | None,
+        scale: float,
+        dense: DensePath | None = None,
     ) -> torch.Tensor | None:
         """Self-attention that has been counted as dense, where we do better than the caller's own kernel."""
-        precision, options = self._precision(q, k, v), self.dense_options()
-        if precision == "8bit" or self.config.backend == "triton":
-            options["backend"] = self.config.backend
-        if q.device.type != "npu" and not takes_over(q, k, v, key_mask is not None, precision, options["backend"]):
-            return None
-        self._tally.precisions[precision] += 1
-        return padded_dense_attention(q, k, v, scale, key_mask, precision=self.config.precision, **options)
+        takeover, options = self.decisions.takeover(q, key_mask is not None, dense), self.dense_options()
+        if takeover is None or self._precision(takeover.precision, q, k, v) != takeover.precision:
+            return padded_dense_attention(q, k, v, scale, key_mask, **options) if q.device.type == "npu" else None
+        if takeover.share != 1:
+            self.note(
+                f"measured for {q.shape[2]:,} tokens: a dense call on our kernel ({takeover.precision}) takes "
+                f"{takeover.share:.0%} of the time of {(dense or sdpa_path(q.device)).name}"
+            )
+        self._tally.precisions[takeover.precision] += 1
+        options |= {"backend": self.config.backend, "precision": self.config.precision}
+        chosen = takeover if v.shape[3] == q.shape[3] else None  # Only that has been timed.
+        return padded_dense_attention(q, k, v, scale, key_mask, takeover=chosen, **options)
 
     def fall_back(self, layer: Layer, reason: str) -> None:
         """Count a dense call that the config did not ask for."""
@@ -201,8 +227,11 @@ class Engine:
             "on_fallback": self.note_fallback,
         }
 
-    def _precision(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
-        return working_precision(self.config.precision, self.config.backend, q, k, v)
+    def _precision(self, chosen: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
+        return chosen if chosen == "full" else working_precision(self.config.precision, self.config.backend, q, k, v)
+
+    def _route(self, q: torch.Tensor) -> Route:
+        return Route(self.config.backend, self.note_fallback if q.is_cpu else refuse_reference)
 
     def _give_up(self, layer: Layer, reason: str) -> None:
         self.note_fallback(reason)
@@ -211,14 +240,19 @@ class Engine:
     def _in_last_step(self) -> bool:
         return self.step is None or self.step.number + 1 == self.step.total
 
-    def _min_tokens(self, traits: Traits, settings: Settings) -> int:
+    def _least_tokens(self, settings: Settings, tokens: float, device: torch.device | None) -> int:
+        """Before Q is known. On a CPU that has been calibrated, shorter calls may pay than on one that has not."""
+        traits = traits_for(self.config.backend, device, None, tokens)
+        needed = self._min_tokens(traits, settings, is_timed=False)
+        if traits.min_tokens <= tokens < needed and device is not None and self.decisions.is_timed(device):
+            return traits.min_tokens
+        return needed
+
+    def _min_tokens(self, traits: Traits, settings: Settings, is_timed: bool) -> int:
         if self.config.min_tokens != "auto":
             return self.config.min_tokens
-        if settings.max_error is None:
-            return traits.min_ranked_tokens if METHODS[settings.method].uses_block_stats else traits.min_tokens
-        steps = settings.options.get("reuse_steps")  # A registered method may mean anything by it.
-        is_kept = self._memory.period(steps if isinstance(steps, int) else None) > 1
-        return max(traits.min_ranked_tokens, traits.min_limited_tokens if is_kept else traits.min_remeasured_tokens)
+        is_ranked = settings.max_error is not None or METHODS[settings.method].uses_block_stats
+        return traits.min_ranked_tokens if is_ranked and not is_timed else traits.min_tokens
 
     def _refuse_if_strict(self, reason: str) -> None:
         if self.config.strict:
@@ -243,6 +277,6 @@ class Engine:
         tally.warned = True
         reasons = tally.report(config).why_dense()
         can_cache = config.cache is None and (self.step is None or self.step.total >= schedule.MIN_STEPS_TO_CACHE)
-        if "min_tokens" in tally.dense_calls and can_cache:
+        if tally.dense_calls.keys() & {"min_tokens", DENSE_IS_FASTER} and can_cache:
             reasons += '; for a sequence this short, patch(pipe, "turbo") gains from its step cache instead'
         logger.warning("mindsd-kit ran no sparse attention in this generation, because of: %s", reasons)

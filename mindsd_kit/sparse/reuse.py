@@ -3,7 +3,9 @@
 A layer's guidance branches denoise the same latents, so they share it, whichever of them runs first or at all.
 """
 
+import math
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 
@@ -12,17 +14,32 @@ from mindsd_kit.sparse.planning.request import Earlier
 from mindsd_kit.sparse.schedule import Layer, Step
 
 _ORDERINGS_PER_GENERATION = 12
-# Measuring a layer that stays dense costs about one more dense call, so it is done this many times more rarely.
-_DENSE_PERIODS = 3
+# A layer that has gone dense is tried again after at least this many periods, and so rarely that it loses at most
+# this share of the dense time to those tries.
+_DENSE_PERIODS, _LOSS_TO_TRIES = 3, 0.01
+
+
+class Cost(NamedTuple):
+    """The time of a sparse call, as a share of a dense call's."""
+
+    fixed: float
+    per_work: float
+
+    def at(self, work: float) -> float:
+        return self.fixed + self.per_work * work
+
+    def break_even(self) -> float:
+        """The share of dense attention's work above which dense attention is faster."""
+        return (1 - self.fixed) / self.per_work
 
 
 class Entry:
     """For the calls of one layer that have the same shapes and settings."""
 
-    def __init__(self, step: Step, period: int, break_even_work: float) -> None:
+    def __init__(self, step: Step, period: int, keeps_plans: bool, cost: Cost | None) -> None:
         self.earlier = Earlier()
         self.unread_work: torch.Tensor | None = None  # of the latest call, `[B, 2]`
-        self._step, self._period, self._break_even_work = step, period, break_even_work
+        self._step, self._period, self._keeps_plans, self._cost = step, period, keeps_plans, cost
         self._dense_until: dict[int, int] = {}  # by sample: the step at which it is measured again
 
     def dense_samples(self) -> list[int]:
@@ -30,8 +47,8 @@ class Entry:
         return [sample for sample, until in self._dense_until.items() if self._step.number < until]
 
     def keep(self, plan: BlockPlan, work: torch.Tensor, with_orders: bool) -> None:
-        self.unread_work = work if self._break_even_work <= 1 else None
-        if _is_last(self._step):
+        self.unread_work = None if self._cost is None else work
+        if _is_last(self._step) or not self._keeps_plans:
             return
         orders = self.earlier.orders
         if orders is None and with_orders and plan.query_order is not None and plan.key_order is not None:
@@ -42,8 +59,10 @@ class Entry:
         """Takes the values of `unread_work`."""
         self.unread_work, forced = None, self.dense_samples()
         for sample, (computed, dense) in enumerate(work):
-            if computed > self._break_even_work * dense and sample not in forced:
-                self._dense_until[sample] = (self._step.number // self._period + _DENSE_PERIODS) * self._period
+            loss = self._cost.at(computed / dense) - 1 if self._cost and dense else 0
+            if loss > 0 and sample not in forced:
+                periods = max(math.ceil(loss / _LOSS_TO_TRIES / self._period), _DENSE_PERIODS)
+                self._dense_until[sample] = (self._step.number // self._period + periods) * self._period
 
     def advance(self, step: Step) -> None:
         if _is_last(step) or step.number // self._period != self._step.number // self._period:
@@ -81,12 +100,12 @@ class PlanMemory:
         for entry in self._entries.values():
             entry.advance(step)
 
-    def entry(self, layer: Layer, likeness: Hashable, reuse_steps: int | None, break_even_work: float) -> Entry | None:
-        """None if nothing is to be kept."""
-        if self._step is None or reuse_steps == 1:
+    def entry(self, layer: Layer, likeness: Hashable, reuse_steps: int | None, cost: Cost | None) -> Entry | None:
+        """None if nothing is to be kept. With a `cost`, a layer goes dense where that is faster."""
+        if self._step is None or (reuse_steps == 1 and cost is None):
             return None
         if (key := (layer, likeness)) not in self._entries:
-            self._entries[key] = Entry(self._step, self.period(reuse_steps), break_even_work)
+            self._entries[key] = Entry(self._step, self.period(reuse_steps), reuse_steps != 1, cost)
         return self._entries[key]
 
     def period(self, reuse_steps: int | None) -> int:

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import torch
 
+from mindsd_kit.config.options import read_options
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Route
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
-from mindsd_kit.sparse.methods.table import METHODS, method_options, plan_blocks
+from mindsd_kit.sparse.methods.table import METHODS, plan_blocks
 from mindsd_kit.sparse.planning.error_limit import check_output
 from mindsd_kit.sparse.planning.request import Earlier
-from mindsd_kit.sparse.reuse import PlanMemory
+from mindsd_kit.sparse.reuse import Cost, PlanMemory
 from mindsd_kit.sparse.schedule import Layer, Settings
 
 
@@ -24,6 +25,8 @@ class Means(NamedTuple):
     backend: str  # of the attention kernel
     traits: Traits
     precision: str
+    launch: int = 0
+    cost: Cost | None = None  # if the layer may go dense where that is faster
 
 
 class Outcome(NamedTuple):
@@ -45,13 +48,11 @@ def attend_sparsely(
     memory: PlanMemory,
 ) -> Outcome | None:
     """None if this layer has lately needed so much work that dense attention is faster."""
-    (method, options, sparsity, max_error), (route, backend, traits, precision) = settings, means
-    chosen = method_options(method, options, q, route.backend, precision)
+    (method, options, sparsity, max_error), (route, backend, traits, precision, launch, cost) = settings, means
+    chosen = read_options(method, options)
     reuse_steps = getattr(chosen, "reuse_steps", None) or (None if traits.keeps_plans else 1)
-    # Whoever names a back end and a fixed sparsity wants that kernel to run.
-    break_even = traits.break_even_work if max_error is not None or route.backend == "auto" else torch.inf
     likeness = q.shape, k.shape, q.device, layout.spans, backend, precision, repr(settings)
-    entry = memory.entry(layer, likeness, reuse_steps, break_even)
+    entry = memory.entry(layer, likeness, reuse_steps, cost)
     dense_samples = entry.dense_samples() if entry else []
     if entry and len(dense_samples) == len(q):
         return None
@@ -68,6 +69,7 @@ def attend_sparsely(
     )
     if dense_samples:  # They get what they would get in a batch of their own.
         plan = plan.dense_for(dense_samples, q)
+    plan = replace(plan, launch=launch)
     out, _ = execute(q, k, v, plan, scale, backend)
     if max_error is not None:
         out, plan = check_output(route, q, k, v, out, plan, scale, max_error)

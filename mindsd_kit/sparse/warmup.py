@@ -1,22 +1,26 @@
-"""Runs a config's kernels on made-up tensors, so that compilation and first-use checks are over before a request."""
+"""Runs a config's kernels on made-up tensors, so that compiling, checking and timing are over before a request."""
 
 import logging
-import math
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from mindsd_kit.arguments import is_autocasting
 from mindsd_kit.config import Config
-from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for
-from mindsd_kit.kernels.dense.execute import MIN_PADDED_PAIRS, padded_dense_attention
+from mindsd_kit.kernels import profile
+from mindsd_kit.kernels.attention.kernels import choose_attention
+from mindsd_kit.kernels.attention.traits import MIN_ACCELERATED_TOKENS
+from mindsd_kit.kernels.dense import sdpa_path
+from mindsd_kit.kernels.dense.execute import Takeover, padded_dense_attention
 from mindsd_kit.kernels.dispatch import preferred_backend
 from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.profile.records import SHORTEST, CallClass, DensePath
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.sparse import schedule
 from mindsd_kit.sparse.engine import Engine
-from mindsd_kit.sparse.methods.table import METHODS
+from mindsd_kit.sparse.payoff import in_window_order, may_use_windows
 from mindsd_kit.sparse.schedule import Layer, Settings, Step
 
 logger = logging.getLogger("mindsd_kit")
@@ -27,12 +31,15 @@ _DENSE_TOKENS = 128
 
 
 class Shape(NamedTuple):
-    """What a kernel is compiled and checked for."""
+    """What a kernel is compiled, checked and timed for."""
 
     heads: int
     head_size: int
     dtype: torch.dtype
     device: torch.device
+    tokens: int = 0  # 0 if the length is not known
+    may_be_padded: bool = False
+    dense: DensePath | None = None  # None is SDPA
 
 
 def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -53,6 +60,8 @@ def warm_up(config: Config, shape: Shape, model: str | None = None) -> None:
             engine.begin_pass(Step(0, 2), 0)
             _call_sparsely(engine, draw, shape, model)
             _call_densely(engine, draw, shape)
+        if shape.tokens >= SHORTEST and profile.can_measure(device):
+            _call_at_full_length(config, shape._replace(dtype=draw.dtype), model)
     logger.info(
         "warmed up %d heads of size %d in %s on %s in %.2f s",
         *(shape.heads, shape.head_size, draw.dtype, device, time.perf_counter() - started),
@@ -65,11 +74,11 @@ def _inputs(draw: Sampler, shape: Shape, tokens: int) -> tuple[torch.Tensor, tor
 
 
 def _precisions(config: Config, x: torch.Tensor) -> list[str]:
-    """`auto` decides by the length, so it may need both."""
+    """`auto` decides for each length, so it may need both."""
     if config.precision != "auto":
         return [config.precision]
-    gains = traits_for(config.backend, x.device, x.dtype, math.inf, "8bit").gains_by_8bit
-    return ["full", "8bit"] if gains and not choose_attention(config.backend, x, x, x, "8bit").fallback else ["full"]
+    may_gain = config.backend != "reference" and x.element_size() == 2
+    return ["full", "8bit"] if may_gain and not choose_attention("auto", x, x, x, "8bit").fallback else ["full"]
 
 
 def _call_sparsely(engine: Engine, draw: Sampler, shape: Shape, model: str | None) -> None:
@@ -84,22 +93,33 @@ def _call_sparsely(engine: Engine, draw: Sampler, shape: Shape, model: str | Non
 
 
 def _call_densely(engine: Engine, draw: Sampler, shape: Shape) -> None:
-    """Plain and padded. On a GPU, a padded call has to be long enough to leave SDPA."""
-    on_gpu = preferred_backend("auto", shape.device) == "triton"
-    tokens = math.isqrt(MIN_PADDED_PAIRS // shape.heads) + 1 if on_gpu else _DENSE_TOKENS
-    (q, k, v), scale = _inputs(draw, shape, tokens), shape.head_size**-0.5
-    for key_mask in (None, torch.arange(tokens, device=shape.device)[None] > 0):
+    """Plain and padded. On a GPU, also on our kernel, which a longer call may be timed to gain by."""
+    (q, k, v), scale = _inputs(draw, shape, _DENSE_TOKENS), shape.head_size**-0.5
+    on_gpu = preferred_backend(engine.config.backend, shape.device) == "triton"
+    for key_mask in (None, torch.arange(_DENSE_TOKENS, device=shape.device)[None] > 0):
         if engine.attend_dense(q, k, v, key_mask, scale) is None:
-            padded_dense_attention(q, k, v, scale, key_mask, **engine.dense_options())
+            ours = {"takeover": Takeover("full")} if on_gpu and not choose_attention("auto", q, k, v).fallback else {}
+            padded_dense_attention(q, k, v, scale, key_mask, **engine.dense_options(), **ours)
 
 
-def _sparse_settings(config: Config, model: str | None) -> list[Settings]:
+def _call_at_full_length(config: Config, shape: Shape, model: str | None) -> None:
+    """This takes the timings that the profile lacks, and checks the launch settings that it has picked."""
+    is_long = shape.tokens >= (MIN_ACCELERATED_TOKENS if config.min_tokens == "auto" else config.min_tokens)
+    engine = Engine(config.model_copy(update={"min_tokens": 0}))
+    like = torch.empty((), dtype=shape.dtype, device=shape.device).expand(1, shape.heads, shape.tokens, shape.head_size)
+    layout, scale = TokenLayout((Span.of_grid((1, 1, shape.tokens)),)), shape.head_size**-0.5
+    for is_padded in {False, shape.may_be_padded}:
+        call = CallClass.of(config.backend, like, is_padded, shape.dense or sdpa_path(shape.device))
+        q, k, v, real = call.inputs(shape.tokens, shape.heads)
+        engine.attend_dense(q, k, v, real, scale, shape.dense)
+        for settings in _sparse_settings(config, model, with_windows=False) if is_long else ():
+            engine.attend(q, k, v, replace(layout, key_mask=real), Layer("", 0, None), settings, scale, shape.dense)
+
+
+def _sparse_settings(config: Config, model: str | None, with_windows: bool = True) -> list[Settings]:
     """One for each method and set of options, with or without an error limit. Their numbers change only the plan."""
     rules = [rule for rule in config.rules if model is None or rule.model in (None, model)]
-    found: dict[tuple[str, str, bool], Settings] = {}
-    for chosen in ([], *([rule] for rule in rules)):
-        settings = schedule.apply_rules(config, chosen)
-        for method in filter(None, (settings.method, METHODS[settings.method].when_long)):
-            kind = method, repr(settings.options), settings.max_error is None
-            found.setdefault(kind, settings._replace(method=method))
-    return [settings for settings in found.values() if settings.method != "dense"]
+    found = [schedule.apply_rules(config, chosen) for chosen in ([], *([rule] for rule in rules))]
+    found += [in_window_order(settings) for settings in found if with_windows and may_use_windows(settings)]
+    kinds = {(settings.method, repr(settings.options), settings.max_error is None): settings for settings in found}
+    return [settings for settings in kinds.values() if settings.method != "dense"]

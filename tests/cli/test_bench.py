@@ -14,6 +14,7 @@ from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.sparse.engine import TOO_MUCH_WORK
+from tests.support.profiles import assumed_timings
 
 SMALL = ("bench", "--tokens", 640, "--repeats", 1, "--device", "cpu")
 
@@ -38,6 +39,22 @@ def test_a_wrong_result_is_not_timed_and_fails_the_run(mindsd, monkeypatch):
     assert result.code == 1
     assert "WRONG" in result.out
     assert " ms" not in result.out
+
+
+def test_installed_peers_are_checked_and_timed(mindsd, monkeypatch, tmp_path):
+    """SageAttention is a wrong stand-in. On a CPU, comfy-kitchen has plain torch for sol_attn, and no 8-bit kernel."""
+    pytest.importorskip("comfy_kitchen")
+    (tmp_path / "sageattention.py").write_text("def sageattn(q, k, v, tensor_layout): return q")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "sageattention", raising=False)
+    monkeypatch.setattr(sparse_kernel, "_PEERS_DEVICE", "cpu")
+    monkeypatch.setattr(sparse_kernel, "HEAD_SIZES", (64,))
+    monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
+    result = mindsd(*SMALL, "--only", "full", "--dtype", "bfloat16", "--json")
+    del sys.modules["sageattention"]
+    wrong, missing, sol_attn = json.loads(result.out)["cases"][0]["entries"][1:4]
+    assert [(peer["seconds"], peer["note"][:5]) for peer in (wrong, missing)] == [(None, "WRONG"), (None, "did n")]
+    assert (result.code, sol_attn["seconds"] > 0, sol_attn["error"] < 0.5) == (0, True, True)
 
 
 def test_precision_suite(mindsd):
@@ -93,7 +110,7 @@ def test_model_suite(mindsd, monkeypatch, name):
 
 def test_timed_steps_are_whole_cycles_of_ordering_and_measuring(monkeypatch):
     """The CPU kernel stands in, with a GPU's traits. A fresh plan takes 1 s here, and all else nothing."""
-    traits = Traits(0, 0, 0, (64, 32), break_even_work=0.7)
+    traits = Traits((64, 32), 0, 0)
     monkeypatch.setattr(ATTENTION, "kernels", [replace(cpu.KERNELS[0], traits=lambda *_: traits)])
 
     def fresh_plans(engine):
@@ -107,9 +124,10 @@ def test_timed_steps_are_whole_cycles_of_ordering_and_measuring(monkeypatch):
         return fresh_plans(engine) - before
 
     monkeypatch.setattr(steps, "timed", timed)
-    sparse, worst = steps._calls(timing.BenchSetup(torch.device("cpu"), torch.float32, None, 1), 1024, 1)
+    with assumed_timings(per_work=1.3):
+        sparse, worst = steps._calls(timing.BenchSetup(torch.device("cpu"), torch.float32, None, 1), 1024, 1)
     assert [case.entries[1].seconds for case in (sparse, worst)] == [1 / 8, 1 / 24]
-    assert "dense" not in sparse.entries[1].note
+    assert "dense:" not in sparse.entries[1].note
     assert TOO_MUCH_WORK in worst.entries[1].note
 
 

@@ -9,6 +9,7 @@ import torch
 from mindsd_kit import MindsdError, SparseAttention, layers
 from mindsd_kit.kernels import dispatch, first_use, gpu, planning
 from tests.support.offline import without_gpu
+from tests.support.profiles import assumed_timings
 
 if why_not := gpu.why_missing():
     pytest.skip(why_not, allow_module_level=True)
@@ -26,6 +27,7 @@ def call_with_failing(kernel, attend, **arguments):
         mock.patch.dict(dispatch._BACKEND_OF_DEVICE, meta="triton"),
         mock.patch(f"mindsd_kit.kernels.{kernel}", side_effect=RuntimeError("PassManager::run failed")),
         mock.patch("mindsd_kit.kernels.attention.reference.reorder", side_effect=AssertionError("plain torch ran")),
+        assumed_timings(),
         without_gpu("sm_89") as record,
     ):
         attend(q, q, q, grid=GRID, text_len=TEXT, text_position="last", key_mask=real, **arguments)

@@ -14,6 +14,7 @@ from mindsd_kit.kernels.attention import reference
 from mindsd_kit.kernels.attention.case import long_sum
 from mindsd_kit.kernels.attention.execute import empty_output
 from mindsd_kit.kernels.attention.triton import HOPPER, PORTABLE
+from mindsd_kit.kernels.attention.triton.settings import LAUNCH_SETTINGS
 from mindsd_kit.kernels.first_use import Sampler
 from mindsd_kit.plan import BlockPlan
 from tests.support import oracle
@@ -126,6 +127,19 @@ def tiled_problem(seed, precision, k_len=None):
 @pytest.mark.parametrize("seed", seeds((0,), 4))
 def test_long_lists(either, seed, precision):
     check(either, *tiled_problem(seed, precision), scale=0.12)
+
+
+@pytest.mark.parametrize("precision", ["full", pytest.param("8bit", marks=pytest.mark.full)])
+@pytest.mark.parametrize("launch", range(1, LAUNCH_SETTINGS))
+def test_other_launch_settings(portable, launch, precision):
+    from triton.runtime.errors import OutOfResources
+
+    q, k, v = oracle.random_qkv(1, 1, 200, size=64, dtype=HALF)
+    plan = BlockPlan(oracle.random_blocks(q, k, (128, 64)), (128, 64), summary_size=32, precision=precision)
+    try:
+        check(portable, q, k, v, replace(plan, launch=launch))
+    except OutOfResources:
+        pytest.skip("it does not fit this GPU, so a profile would drop it")
 
 
 @pytest.mark.parametrize("size", [64, pytest.param(128, marks=pytest.mark.full)])

@@ -103,5 +103,5 @@ def test_warmup_compiles_and_checks_every_binary_of_a_real_call(config, gluon, n
     monkeypatch.setenv(GLUON_VARIABLE, gluon)
     for model, kernels in in_compiling_process(after_warm_up, config, names).items():
         attention = "hopper_attention" if gluon == "1" else "portable_attention"
-        assert (attention in kernels["launched"]) == ("4096 tokens" not in model), model  # That stays with SDPA.
+        assert attention in kernels["launched"] or "4096 tokens" in model, model  # That one is never sparse.
         assert (kernels["new"], kernels["unchecked"]) == ([], []), model

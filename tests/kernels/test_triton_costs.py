@@ -6,14 +6,15 @@ import torch
 from mindsd_kit import MindsdError, SparseAttention, layers
 from mindsd_kit.kernels import first_use, gpu
 from mindsd_kit.kernels.attention.execute import execute
-from mindsd_kit.kernels.attention.kernels import settled_precision, traits_for
+from mindsd_kit.kernels.attention.kernels import traits_for
 from mindsd_kit.kernels.attention.triton import GLUON_VARIABLE
-from mindsd_kit.kernels.dense.execute import padded_dense_attention, takes_over
+from mindsd_kit.kernels.dense.execute import choose_takeover, padded_dense_attention
 from mindsd_kit.kernels.dispatch import Operator
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.sparse.methods.table import plan_blocks
 from tests.support.offline import without_gpu
 from tests.support.plans import meta_problem
+from tests.support.profiles import assumed_timings
 
 if why_not := gpu.why_missing():
     pytest.skip(why_not, allow_module_level=True)
@@ -67,29 +68,26 @@ def test_launches_and_memory_of_a_padded_dense_call(kernel, precision):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "padded", "precision", "expected"),
+    ("tokens", "padded", "precision", "timings", "expected"),
     [
-        (32_760, torch.bfloat16, False, "full", False),
-        (32_760, torch.bfloat16, True, "full", True),
-        (32_760, torch.float32, True, "full", False),
-        (256, torch.bfloat16, True, "full", False),
-        (256, torch.bfloat16, False, "8bit", True),
-        (4608, torch.bfloat16, False, "auto", False),
-        (32_760, torch.bfloat16, False, "auto", True),
+        (32_760, False, "full", {"whole": 0.7}, None),
+        (32_760, True, "full", {"whole": 0.7}, "full"),
+        (32_760, True, "full", {"whole": 0.98}, None),
+        (32_760, True, "auto", {"whole": 4}, None),  # as on a GPU that our tiles do not suit
+        (32_760, True, "auto", {"whole": 0.7, "in_8_bits": 0.95}, "full"),
+        (32_760, False, "auto", {"whole": 1.3, "in_8_bits": 0.6}, "8bit"),
+        (32_760, False, "8bit", {"whole": 4}, "8bit"),
+        (256, True, "auto", {"whole": 0.7}, None),
+        (256, False, "8bit", {}, "8bit"),
     ],
 )
-def test_which_dense_calls_leave_sdpa(monkeypatch, tokens, dtype, padded, precision, expected):
+def test_which_dense_calls_leave_sdpa(monkeypatch, tokens, padded, precision, timings, expected):
     monkeypatch.setattr("mindsd_kit.kernels.dispatch._BACKEND_OF_DEVICE", {"meta": "triton"})
-    q, _ = meta_problem(1, 24, tokens, dtype=dtype)
-    with without_gpu():
-        assert takes_over(q, q, q, padded, precision) == expected
-        assert takes_over(q, q, q.clone().requires_grad_(), padded, precision) == (precision == "8bit")
-
-
-@pytest.mark.parametrize(("architecture", "expected"), [("sm_90", "8bit"), ("sm_80", "full"), ("gfx942", "full")])
-def test_auto_precision_by_architecture(architecture, expected):
-    with without_gpu(architecture):
-        assert settled_precision("auto", "triton", meta_problem()[0]) == expected
+    q, _ = meta_problem(1, 24, tokens)
+    with without_gpu(), assumed_timings(**timings):
+        takeover = choose_takeover(precision, "auto", q, q, q, padded)
+        with_gradient = choose_takeover(precision, "auto", q, q, q.clone().requires_grad_(), padded)
+    assert (takeover and takeover.precision, bool(with_gradient)) == (expected, precision == "8bit")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +128,7 @@ def test_planning_and_launching_never_read_from_the_device(method, options, max_
 @pytest.mark.parametrize("entry", ["operator", "own mask", "SparseAttention"])
 def test_if_only_8_bits_fail_auto_stays_sparse_and_8bit_raises(monkeypatch, caplog, entry):
     def fault(operator, kernel, arguments):
-        is_8bit = operator.variant(*arguments)[-1] == "8bit"
+        is_8bit = "8bit" in operator.variant(*arguments)
         return first_use.fault(kernel.name, arguments[0], (128, "8bit"), lambda _: 1 / 0) if is_8bit else None
 
     def attend(precision):
@@ -144,7 +142,7 @@ def test_if_only_8_bits_fail_auto_stays_sparse_and_8bit_raises(monkeypatch, capl
     monkeypatch.setattr("mindsd_kit.kernels.dispatch._BACKEND_OF_DEVICE", {"meta": "triton"})
     monkeypatch.setattr(Operator, "_fault", fault)
     q, _ = meta_problem(tokens=32_760)
-    with without_gpu() as record:
+    with without_gpu() as record, assumed_timings():
         attend("auto")
         with pytest.raises(MindsdError, match="8bit cannot run"):
             attend("8bit")

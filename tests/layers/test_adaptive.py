@@ -9,7 +9,7 @@ from mindsd_kit import arguments, layers
 from mindsd_kit.kernels import parts
 from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.layers import masks
-from mindsd_kit.sparse.methods.table import method_options, plan_blocks
+from mindsd_kit.sparse.methods.table import plan_blocks
 from tests.support import oracle, plans
 
 GRID = (2, 32, 32)
@@ -123,20 +123,6 @@ def test_autocast_and_gradients_do_not_change_the_plan():
     out = adaptive(q.requires_grad_(), k, v, max_error=0.05)
     assert torch.equal(out, expected)
     assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("method", "backend", "tokens", "order"),
-    [
-        ("auto", "cpu", 4096, None),
-        ("auto", "triton", 9000, "window"),
-        ("auto", "npu", 9000, "window"),
-        ("auto", "triton", 32_760, None),
-        ("adaptive", "triton", 9000, None),
-    ],
-)
-def test_auto_orders_by_content_only_where_that_pays(method, backend, tokens, order):
-    assert method_options(method, {}, torch.empty(1, 1, tokens, 8, device="meta"), backend).order == order
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="uses Triton's interpreter")

@@ -9,8 +9,8 @@ from mindsd_kit import SparseAttention, layers
 from mindsd_kit.kernels.attention.kernels import ATTENTION
 from mindsd_kit.kernels.planning.group import GROUP
 from mindsd_kit.kernels.planning.probe import PROBE
-from mindsd_kit.sparse.engine import TOO_MUCH_WORK
 from tests.support import oracle
+from tests.support.profiles import assumed_timings
 
 GRID = (32, 32)
 
@@ -31,9 +31,11 @@ def as_on_an_accelerator(monkeypatch):
     kernel = ATTENTION.kernels_of("cpu")[0]
 
     def traits(*call):
-        return kernel.traits(*call)._replace(keeps_plans=True, break_even_work=0.7)
+        return kernel.traits(*call)._replace(keeps_plans=True, min_ranked_tokens=1024)
 
     monkeypatch.setattr(ATTENTION, "kernels", [replace(kernel, traits=traits)])
+    with assumed_timings(per_work=1.3, planning=0.1):
+        yield
 
 
 def steps_that_make(attention, made, total, steps=None):
@@ -108,22 +110,9 @@ def test_a_kept_budget_grows_when_the_check_finds_it_too_small():
     assert errors[-1].max() < 1.25 * 0.05
 
 
-def test_a_layer_that_needs_too_much_work_is_dense_until_its_next_measurement(as_on_an_accelerator):
-    attention, sparse = SparseAttention({"min_tokens": 0, "max_error": 0.05, "strict": True}), []
-    attention._engine.listener = lambda call: sparse.append((call.step.number, call.layer.number))
-    easy, hard = oracle.clustered_qkv(tokens=1024, spread=0.05), oracle.random_qkv(q_len=1024)
-    for step in range(8):
-        attention.set_step(step, 24)
-        attention(*easy, grid=GRID, layer=0)
-        out = attention(*hard, grid=GRID, layer=1)
-    oracle.assert_matches(out, oracle.attention(*hard)[0])
-    assert [[step for step, layer in sparse if layer == which] for which in (0, 1)] == [list(range(8)), [0, 6]]
-    assert attention.report().dense_calls == {TOO_MUCH_WORK: 6}
-
-
 def test_a_sample_goes_dense_whatever_else_is_in_its_batch(as_on_an_accelerator):
     samples = oracle.clustered_qkv(tokens=1024, spread=0.05), oracle.random_qkv(q_len=1024)
-    together, *alone = (SparseAttention({"min_tokens": 0, "max_error": 0.2}) for _ in range(3))
+    together, *alone = (SparseAttention({"max_error": 0.2}) for _ in range(3))
     for step in range(8):
         for attention in (together, *alone):
             attention.set_step(step, 24)

@@ -1,4 +1,4 @@
-"""`make test-gpu`: the tests, `verify`, the benchmarks and the Gluon soak test, into one JSON file."""
+"""`make test-gpu`: the tests, `verify`, `calibrate`, the benchmarks and the Gluon soak test, into one JSON file."""
 
 import argparse
 import contextlib
@@ -44,6 +44,7 @@ def stages(options):
     return [
         tests("tests", 0.45, "(on_device or triton) and not gluon"),
         Stage("verify", 0.3, "mindsd_kit", ["verify", *device]),
+        Stage("calibrate", 0.35, "mindsd_kit", ["calibrate", *device, *length]),
         Stage("bench", 0.35, "mindsd_kit", bench),
         tests("gluon tests", 0.4, "gluon"),
         Stage("gluon bench", 0.3, "mindsd_kit", bench, gluon=True),
@@ -120,7 +121,7 @@ def run_all(chosen, seconds, output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.json"))
-    parser.add_argument("--seconds", type=float, default=470, help="the limit for all stages together")
+    parser.add_argument("--seconds", type=float, default=570, help="the limit for all stages together")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a rehearsal")
     parser.add_argument("--tokens", help="one length for all benchmarks")
     parser.add_argument("--workers", default="auto", help="of pytest")

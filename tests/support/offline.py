@@ -91,8 +91,7 @@ def without_gpu(architecture="sm_90", compile=False):
 
 
 def oldest_triton():
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    folder = cache / "mindsd-kit" / f"triton-{OLDEST_TRITON}"
+    folder = Path(__file__).parents[2] / ".pytest_cache" / f"triton-{OLDEST_TRITON}"
     if not (folder / "triton").is_dir():
         options = ["--quiet", "--no-deps", "--no-compile", "--target", folder]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, f"triton=={OLDEST_TRITON}"], check=True)

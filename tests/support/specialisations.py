@@ -11,6 +11,7 @@ from mindsd_kit.evaluate.bench.sparse_kernel import grid_of
 from mindsd_kit.kernels import dispatch, first_use
 from mindsd_kit.sparse.reuse import PlanMemory
 from tests.support.offline import without_gpu
+from tests.support.profiles import assumed_timings
 
 
 def after_warm_up(config, names):
@@ -55,6 +56,7 @@ def _after_warm_up(config, model):
         mock.patch.dict(dispatch._BACKEND_OF_DEVICE, meta="triton"),
         mock.patch.object(PlanMemory, "begin_pass", read_nothing),
         mock.patch.object(dispatch.Operator, "_fault", run_case),
+        assumed_timings(),
         without_gpu(compile=True),
     ):
         triton.knobs.runtime.jit_cache_hook = skip_compiling

@@ -16,13 +16,13 @@ _TEXT_WIDTH = 256  # Narrow, so that embeddings weigh as little here as they do 
 
 class Model(NamedTuple):
     name: str
-    tokens: int  # of the picture
+    tokens: int  # of the image or video
     branches: int  # passes in a step
     heads: int
     build: Callable[[int, Grid], Built]  # from the heads and the grid, on the default device
 
 
-def _wan(heads: int, grid: Grid, ffn_per_head: float, blocks: int) -> Built:
+def wan(heads: int, grid: Grid, ffn_per_head: float, blocks: int) -> Built:
     from diffusers import WanTransformer3DModel
 
     frames, height, width = grid
@@ -75,8 +75,8 @@ def _flux(heads: int, grid: Grid) -> Built:
 
 
 MODELS = [
-    Model("4 blocks of Wan 1.3B", WAN_480P, 2, 12, functools.partial(_wan, ffn_per_head=8960 / 12, blocks=4)),
-    Model("2 blocks of Wan 14B", WAN_720P, 2, 40, functools.partial(_wan, ffn_per_head=13_824 / 40, blocks=2)),
+    Model("4 blocks of Wan 1.3B", WAN_480P, 2, 12, functools.partial(wan, ffn_per_head=8960 / 12, blocks=4)),
+    Model("2 blocks of Wan 14B", WAN_720P, 2, 40, functools.partial(wan, ffn_per_head=13_824 / 40, blocks=2)),
     Model("3 blocks of HunyuanVideo", HUNYUAN_720P, 1, 24, _hunyuan_video),
     Model("3 blocks of FLUX", 64 * 64, 1, 24, _flux),
     Model("3 blocks of FLUX", 128 * 128, 1, 24, _flux),

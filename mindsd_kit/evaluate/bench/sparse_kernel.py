@@ -1,9 +1,12 @@
-"""`block_sparse_attention` beside dense SDPA and compiled FlexAttention."""
+"""`block_sparse_attention` beside dense SDPA, compiled FlexAttention, and the other peers that are installed."""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +33,28 @@ _CHECKED_ROWS = 64
 _SDPA, _FLEX, _PEAK = "dense SDPA", "FlexAttention", "multiply-add peak"
 _PEAK_TASKS = 200  # for each thread: some tens of milliseconds
 _CUDA_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+
+
+class _Peer(NamedTuple):
+    name: str
+    package: str
+    attend: Callable[[Any, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]  # (package, q, k, v, share)
+    limit: float = 0.1  # on its error against dense attention
+
+
+def _sol_attn(package: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, share: float) -> torch.Tensor:
+    return package.sol_attn(*(x.transpose(1, 2) for x in (q, k, v)), topk_ratio=share).transpose(1, 2)
+
+
+_PEERS_DEVICE = "cuda"  # They have kernels for no other.
+_PEERS = (
+    _Peer("SageAttention (dense, 8 bits)", "sageattention", lambda sage, q, k, v, _: sage.sageattn(q, k, v, "HND")),
+    _Peer(
+        "comfy-kitchen (dense, 8 bits)", "comfy_kitchen", lambda kitchen, q, k, v, _: kitchen.int8_attention(q, k, v)
+    ),
+    # It picks as many blocks as we keep, but its own, and random inputs leave none that can be skipped without error.
+    _Peer("comfy-kitchen (sol_attn, with its planning)", "comfy_kitchen", _sol_attn, math.inf),
+)
 
 
 def grid_of(tokens: int) -> Grid:
@@ -93,6 +118,10 @@ class _Problem:
 
         return run
 
+    def peer(self, peer: _Peer) -> Callable[[], torch.Tensor]:
+        q, k, v = self.qkv
+        return functools.partial(peer.attend, import_module(peer.package), q, k, v, self.kept / self.mask.shape[3])
+
     def flex(self) -> Callable[[], torch.Tensor]:
         q, k, v = self.qkv
         counts = self.mask.sum(dim=3).int()
@@ -115,15 +144,20 @@ def _speed_case(setup: BenchSetup, problem: _Problem) -> Case:
     case, ours, limit = problem.checked_case()
     runs: dict[str, Callable[[], object]] = {}
 
-    def enter(name: str, prepare: Callable[[], Callable[[], torch.Tensor]], expected: torch.Tensor) -> None:
-        case.entries.append(entry := Entry(name, is_baseline=name != _FLEX))
+    def enter(
+        name: str,
+        prepare: Callable[[], Callable[[], torch.Tensor]],
+        expected: torch.Tensor,
+        most_error: float = 10 * limit,
+    ) -> None:
+        case.entries.append(entry := Entry(name, is_baseline=name.startswith(_SDPA)))
         try:
             run = prepare()
             entry.error = problem.error(run(), expected)
         except Exception as error:  # A peer may need a compiler, or another GPU.
             entry.note = f"did not run: {type(error).__name__}"
         else:
-            if entry.within(10 * limit):
+            if entry.within(most_error):
                 runs[name] = run
 
     for kernel in _CUDA_KERNELS if setup.device.type == "cuda" else [None]:
@@ -131,6 +165,9 @@ def _speed_case(setup: BenchSetup, problem: _Problem) -> Case:
         enter(name, functools.partial(problem.sdpa, kernel), problem.dense)
     if not problem.mask.all():
         enter(_FLEX, problem.flex, problem.masked)
+    for peer in _PEERS if setup.device.type == _PEERS_DEVICE else ():
+        if find_spec(peer.package):
+            enter(peer.name, functools.partial(problem.peer, peer), problem.dense, peer.limit)
     case.entries.append(ours)
     if not case.passed:
         return case

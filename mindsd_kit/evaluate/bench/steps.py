@@ -12,21 +12,22 @@ import torch.nn.functional as F
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.evaluate.bench import models
 from mindsd_kit.evaluate.bench.sparse_kernel import WAN_480P, WAN_720P, grid_of
-from mindsd_kit.evaluate.timing import BenchSetup, Case, Entry, timed, without_warnings
+from mindsd_kit.evaluate.timing import BenchSetup, Case, Entry, without_warnings
 from mindsd_kit.kernels.attention.kernels import choose_attention
+from mindsd_kit.kernels.profile.clock import timed
 from mindsd_kit.layers.attention_module import attend_as_configured
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.sparse.engine import Engine
 from mindsd_kit.sparse.report import Report
 from mindsd_kit.sparse.schedule import Layer, Step
 
-# In 50 steps, orders last for 4, and a layer that has gone dense is measured again after 12. Runs are whole cycles.
+# In 50 steps, orders last for 4, and a layer that has gone dense stays so for 12 or more. Runs are whole cycles.
 _SCHEDULE, _SPARSE_CYCLE, _DENSE_CYCLE, _LAP = 50, 4, 12, 48
 _WARM_UP_STEPS = 2  # one that orders, and one that keeps the order
-_CPU_TOKENS = 2048
+_CPU_TOKENS = 4096
 _UNREACHABLE_ERROR = 1e-6
 _MOST_ERROR = 0.15  # The default limit, and 8-bit rounding on top.
-CALLS = [(16_384, 12), (WAN_480P, 12), (WAN_720P, 40)]  # Tokens and heads. The first is a GPU's `min_tokens`.
+CALLS = [(16_384, 12), (WAN_480P, 12), (WAN_720P, 40)]  # tokens and heads
 # The host waits once a pass. As in a model, several short calls share that wait.
 _QUICK_CALLS_A_PASS = 8
 
@@ -77,10 +78,10 @@ def _calls(setup: BenchSetup, tokens: int, heads: int) -> Iterator[Case]:
         return out
 
     for kind, cycle, settings in (
-        ("a sparse call", _SPARSE_CYCLE, {}),
+        ("a sparse call", _SPARSE_CYCLE, {"min_tokens": 0}),
         ("a call whose heads all go dense", _DENSE_CYCLE, {"max_error": _UNREACHABLE_ERROR}),
     ):
-        engines = {name: Engine(config) for name, config in _configs(setup, min_tokens=0, **settings).items()}
+        engines = {name: Engine(config) for name, config in _configs(setup, **settings).items()}
         ours = [Contender(name, functools.partial(patched, engine), engine.report) for name, engine in engines.items()]
         title = f"{kind}, with guidance: {tokens} tokens, {heads} heads of 128"
         yield _race(title, [Contender("SDPA", stock), *ours], setup, cycle, 2 * len(layers))

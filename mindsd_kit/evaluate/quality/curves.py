@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mindsd_kit.evaluate.quality.capture import Capture
-from mindsd_kit.evaluate.timing import timed
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
+from mindsd_kit.kernels.profile.clock import timed
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.request import Earlier
 

@@ -20,6 +20,7 @@ def ragged_plans(
     head_size: int,
     value_size: int,
     precision: str,
+    launch: int = 0,
     fine_blocks: tuple[int, int] = (128, 128),
 ) -> list[Comparison]:
     """Ragged, batched, grouped and partly selected: once plain, and once with orders, padding and summaries."""
@@ -31,23 +32,28 @@ def ragged_plans(
     for blocks, others in (((128, 128), ()), (fine_blocks, extras)):
         mask = draw.flags(2, 2, block_count(150, blocks[0]), block_count(keys, blocks[1]))
         mask[0, 0, 0] = False
-        plan = BlockPlan(mask, blocks, *others, precision=precision)  # type: ignore[misc]
+        plan = BlockPlan(mask, blocks, *others, precision=precision, launch=launch)  # type: ignore[misc]
         if others:
             plan = replace(plan, summary_gain=draw.normal(2, 1, block_count(keys, 32)).float().abs())
         comparisons += _compare(attend, draw, (q, k, v), plan, scale)
     if precision == "8bit" and draw.device.type == "cuda":
-        comparisons += long_sum(attend, draw, head_size, value_size, fine_blocks)
+        comparisons += long_sum(attend, draw, head_size, value_size, fine_blocks, launch)
     return comparisons
 
 
 def long_sum(
-    attend: Callable[..., None], draw: Sampler, head_size: int, value_size: int, blocks: tuple[int, int]
+    attend: Callable[..., None],
+    draw: Sampler,
+    head_size: int,
+    value_size: int,
+    blocks: tuple[int, int],
+    launch: int = 0,
 ) -> list[Comparison]:
     """So many keys in 8 bits that a GPU merges two launches."""
     keys = _LONG_SUM
     qkv = draw.normal(1, 1, 20, head_size), draw.normal(1, 1, keys, head_size), draw.normal(1, 1, keys, value_size)
     everything = torch.ones(1, 1, 1, block_count(keys, blocks[1]), dtype=torch.bool, device="cpu")
-    return _compare(attend, draw, qkv, BlockPlan(everything, blocks, precision="8bit"), head_size**-0.5)
+    return _compare(attend, draw, qkv, BlockPlan(everything, blocks, precision="8bit", launch=launch), head_size**-0.5)
 
 
 def _compare(

@@ -7,7 +7,7 @@ from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Kernel
 from mindsd_kit.plan import BlockPlan
 
-MIN_ADAPTIVE_TOKENS = 2048
+MIN_ADAPTIVE_TOKENS = 4096  # until `mindsd calibrate` has run; with AVX2, planning costs more than it saves at 2,048
 _MIN_DENSE_TOKENS = 512
 _FAST_INSTRUCTION_SETS = ("avx512", "avx2")  # those measured to be ahead of SDPA
 
@@ -16,7 +16,7 @@ def _traits(device: torch.device | None, dtype: torch.dtype | None, tokens: floa
     if precision == "8bit" or dtype not in (None, *native.DTYPES) or native.why_missing():
         return None
     blocks = (64, 32) if tokens < 16_384 else (64, 64) if tokens < 65_536 else (128, 64)
-    return Traits(1024, MIN_ADAPTIVE_TOKENS, 0, blocks, keeps_plans=False)
+    return Traits(blocks, 1024, MIN_ADAPTIVE_TOKENS, keeps_plans=False)
 
 
 def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:

@@ -21,7 +21,7 @@ def execute(
     """Output and log-sum-exp of BNSD tensors."""
     tensors = (plan.block_mask, plan.query_order, plan.key_order, plan.key_lengths)
     settings = (*plan.block_size, plan.summary_size, scale, backend, plan.precision)
-    return _attention(q, k, v, *tensors, *settings, plan.summary_gain)
+    return _attention(q, k, v, *tensors, *settings, plan.summary_gain, plan.launch)
 
 
 def check_qkv(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -76,12 +76,13 @@ def _attention(
     backend: str,
     precision: str = "full",
     summary_gain: torch.Tensor | None = None,
+    launch: int = 0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # Checked here too, because the operator can be called directly and kernels trust these shapes.
     check_qkv(q, k, v)
     arguments.check_choice("precision", precision, ("full", "8bit"))
     indices = (query_order, key_order, key_lengths)
-    plan = BlockPlan(block_mask, (q_block, k_block), *indices, summary_size, precision, summary_gain=summary_gain)
+    plan = BlockPlan(block_mask, (q_block, k_block), *indices, summary_size, precision, launch, summary_gain)
     plan.check_fits(q, k)
     out, lse = _empty_results(q, k, v)
     if q.numel() == 0 or k.numel() == 0:

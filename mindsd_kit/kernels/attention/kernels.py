@@ -12,7 +12,7 @@ from mindsd_kit.plan import BlockPlan
 ATTENTION = Operator(
     reference.KERNEL,
     [*cpu.KERNELS, *triton.KERNELS, *npu.KERNELS],
-    variant=lambda q, k, v, plan, *_: (q.shape[3], v.shape[3], plan.precision),
+    variant=lambda q, k, v, plan, *_: (q.shape[3], v.shape[3], plan.precision, plan.launch),
 )
 _ANY_MASK = torch.empty(1, 1, 1, 1, dtype=torch.bool, device="meta")
 
@@ -49,19 +49,10 @@ def traits_for(
     return next(filter(None, (kernel.traits and kernel.traits(device, dtype, tokens, precision) for kernel in kernels)))
 
 
-def settled_precision(precision: str, backend: str, q: torch.Tensor) -> str:
-    """`auto` is 8 bits where a kernel gains by them."""
-    if precision != "auto":
-        return precision
-    gains = traits_for(backend, q.device, q.dtype, q.shape[2], "8bit").gains_by_8bit
-    return "8bit" if gains else "full"
-
-
 def working_precision(wanted: str, backend: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
-    """`auto` needs a kernel that works and gains. `8bit` runs or raises."""
-    settled = settled_precision(wanted, backend, q)
-    if settled == "full" or torch.compiler.is_compiling():  # While tracing, no kernel can be checked.
-        return settled
+    """`auto` stands for 8 bits that have been measured to pay, and needs a kernel that works. `8bit` runs or raises."""
+    if wanted == "full" or torch.compiler.is_compiling():  # While tracing, no kernel can be checked.
+        return wanted
     reason = choose_attention(backend, q, k, v, "8bit").fallback
     if reason and wanted == "auto":
         if reason.endswith(tuple(first_use.faults())):  # A mere limit is not worth a word.

@@ -17,20 +17,10 @@ from mindsd_kit.plan import BlockPlan, block_count
 
 KERNEL = "npu_block_sparse_attention"
 _FLOAT32_SOFTMAX, _MIXED_SOFTMAX = 0, 4  # values of `inner_precise`; an Ascend 950 takes only the second
-# From the cost model; see benchmarks/ascend_cost.md.
-TRAITS = Traits(
-    min_tokens=10_240,
-    min_ranked_tokens=12_288,
-    min_content_tokens=30_000,
-    fine_blocks=(128, BLOCK),
-    break_even_work=0.85,
-    min_limited_tokens=24_576,
-    min_remeasured_tokens=49_152,
-)
 
 
 def _traits(device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str) -> Traits | None:
-    return None if precision == "8bit" else TRAITS
+    return None if precision == "8bit" else Traits((128, BLOCK))
 
 
 def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:

@@ -81,4 +81,4 @@ def _in_blocks(x: torch.Tensor, real: torch.Tensor, block: int) -> torch.Tensor:
     return torch.where(real[:, None, :, None], padded, 0).unflatten(2, (-1, block))
 
 
-KERNEL = Kernel("the reference", REFERENCE, attend, traits=lambda *_: Traits(4096, 4096, 4096, (128, 64)))
+KERNEL = Kernel("the reference", REFERENCE, attend, traits=lambda *_: Traits((128, 64), 4096, 4096))

@@ -1,42 +1,64 @@
 """Dense attention. With at most a padding mask it is also a block plan of one block, for the attention kernels."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from mindsd_kit.errors import ArgumentError
-from mindsd_kit.kernels.ascend import dense as ascend
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.execute import execute
-from mindsd_kit.kernels.attention.kernels import choose_attention, settled_precision
-from mindsd_kit.kernels.dense import reference
-from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, KernelFault, Operator, announce_fallback, preferred_backend
-from mindsd_kit.plan import BlockPlan
+from mindsd_kit.kernels.attention.kernels import choose_attention
+from mindsd_kit.kernels.dense import DENSE, reference, sdpa_path
+from mindsd_kit.kernels.dense.timing import EIGHT_BIT_GAIN, NEAR_TIE, kernel_timing, whole_plan
+from mindsd_kit.kernels.dispatch import KernelFault, announce_fallback, preferred_backend
+from mindsd_kit.kernels.profile.records import CallClass, DensePath
 
-# Query-key pairs of all heads. Below this, SDPA's masked kernel ends sooner than the host makes our launches.
-MIN_PADDED_PAIRS = 2**27
-
-# `DENSE(q, k, v, scale, allowed, bias, causal)`
-DENSE = Operator(Kernel("SDPA", REFERENCE, reference.attend), [ascend.DENSE_KERNEL])
+_MIN_TIMED_TOKENS = 4096  # A shorter dense call is too quick to be worth timing.
 
 
-def takes_over(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, padded: bool, precision: str = "full", backend: str = "auto"
-) -> bool:
-    """Whether a call with at most a padding mask should leave SDPA for `padded_dense_attention`.
+class Takeover(NamedTuple):
+    """How our kernel runs a dense call."""
 
-    That is so in 8 bits, and on a GPU if there is a mask: SDPA's fast kernels take none.
+    precision: str
+    launch: int = 0
+    share: float = 1  # of the time that the user's dense path would take, where that has been measured
+
+
+def choose_takeover(
+    precision: str,
+    backend: str,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    is_padded: bool,
+    dense: DensePath | None = None,
+) -> Takeover | None:
+    """For a call with at most a padding mask. None leaves it to the user's dense path.
+
+    Ours may gain in 8 bits, and on a GPU if there is a mask, since SDPA's fast kernels take none.
     """
-    if _settled(precision, backend, q, k, v) == "8bit":
-        return True
-    if not padded or preferred_backend(backend, q.device) != "triton":
-        return False
-    # In float32 SDPA has no faster kernel to lose, and with gradients it has a fused backward pass.
-    gains = q.element_size() == 2 and q.shape[:3].numel() * k.shape[2] >= MIN_PADDED_PAIRS
-    return backend == "triton" or (gains and _kernel_serves(q, k, v, "full", backend))
+    shorter = q if q.shape[2] < k.shape[2] else k
+    # With gradients, SDPA has a fused backward pass.
+    needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    may_time = not torch.compiler.is_compiling() and not needs_gradient and shorter.shape[2] >= _MIN_TIMED_TOKENS
+
+    def timed(precision: str) -> Takeover | None:
+        if not may_time or v.shape[3] != q.shape[3]:
+            return None
+        timing = kernel_timing(CallClass.of(backend, shorter, is_padded, dense or sdpa_path(q.device)), precision)
+        return None if timing is None else Takeover(precision, timing.launch, timing.whole)
+
+    if precision == "8bit":
+        return timed("8bit") or Takeover("8bit")
+    best = None
+    if backend == "triton":
+        best = timed("full") or Takeover("full")
+    elif is_padded and preferred_backend(backend, q.device) == "triton" and (full := timed("full")):
+        best = full if full.share <= NEAR_TIE else None
+    eight = timed("8bit") if precision == "auto" and q.element_size() == 2 else None
+    return eight if eight and eight.share <= EIGHT_BIT_GAIN * (best.share if best else 1) else best
 
 
 def padded_dense_attention(
@@ -59,9 +81,10 @@ def dense_attention(
     causal: bool = False,
     precision: str = "full",
     padding_is_junk: bool = False,
+    takeover: Takeover | None = None,
     on_fallback: Callable[[str], None] = announce_fallback,
 ) -> torch.Tensor:
-    """Attention on checked BNSD tensors. `allowed` and `bias` have four axes, and broadcast."""
+    """Attention on checked BNSD tensors. `allowed` and `bias` have four axes. The caller may have chosen a takeover."""
     only_padding = (allowed is None or allowed.shape[1:] == (1, 1, k.shape[2])) and bias is None and not causal
     if precision == "8bit" and not only_padding:
         raise ArgumentError(
@@ -70,17 +93,15 @@ def dense_attention(
         )
     if q.numel() == 0 or k.numel() == 0:
         return q.new_zeros(*q.shape[:3], v.shape[3])
-    settled = _settled(precision, backend, q, k, v) if only_padding else "full"
+    if only_padding and takeover is None:
+        takeover = choose_takeover(precision, backend, q, k, v, allowed is not None)
+    settled, launch, _ = takeover or Takeover("full")
     # A named back end raises here for inputs that it never takes.
     is_checked = backend in ("cpu", "triton") or (settled == "8bit" and not torch.compiler.is_compiling())
     if is_checked and (fallback := choose_attention(backend, q, k, v, settled).fallback):
         on_fallback(fallback)
-    if only_padding and (
-        backend == "triton"
-        or takes_over(q, k, v, allowed is not None, settled, backend)
-        or (backend in ("auto", "cpu") and cpu.beats_sdpa(q, k, v))
-    ):
-        plan = _whole_plan(q, k, allowed, settled)
+    if takeover or (only_padding and backend in ("auto", "cpu") and _is_faster_on_this_cpu(q, k, v)):
+        plan = whole_plan(q, k, allowed, settled, launch)
         if backend != "auto" or precision == "8bit" or q.is_cpu:
             return execute(q, k, v, plan, scale, backend)[0]
         try:  # By name, so that SDPA steps in for a kernel that fails, and not plain torch.
@@ -99,24 +120,8 @@ def dense_attention(
     return out if out.shape[3] == value_size else out[..., :value_size]
 
 
-def _settled(precision: str, backend: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
-    if precision != "auto":
-        return precision
-    gains = settled_precision(precision, backend, q if q.shape[2] < k.shape[2] else k) == "8bit"
-    return "8bit" if gains and _kernel_serves(q, k, v, "8bit", backend) else "full"
-
-
-def _kernel_serves(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, precision: str, backend: str) -> bool:
-    needs_gradient = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if needs_gradient or torch.compiler.is_compiling():
+def _is_faster_on_this_cpu(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    if not cpu.beats_sdpa(q, k, v):
         return False
-    return choose_attention(backend, q, k, v, precision).fallback is None
-
-
-def _whole_plan(q: torch.Tensor, k: torch.Tensor, real_keys: torch.Tensor | None, precision: str) -> BlockPlan:
-    everything = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=q.device)
-    plan = BlockPlan(everything, (q.shape[2], k.shape[2]), precision=precision)
-    if real_keys is None:
-        return plan
-    padding_last = real_keys[:, 0].argsort(dim=2, descending=True, stable=True)
-    return replace(plan, key_order=padding_last, key_lengths=real_keys.sum(dim=(1, 2, 3)).expand(len(q)))
+    timing = kernel_timing(CallClass.of("cpu", q, False, sdpa_path(q.device)), "full")
+    return timing is None or timing.whole <= 1

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from mindsd_kit.config.options import AdaptiveOptions
-from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.planning.group import GROUP
 from mindsd_kit.kernels.planning.metric import METRIC
 from mindsd_kit.plan import BlockPlan
@@ -42,12 +41,4 @@ def plan(request: Request, options: AdaptiveOptions) -> BlockPlan:
     return choose_blocks(request, replace(ordered, key_metric=key_metric), request.kept_share, key_metric)
 
 
-def _by_length(options: AdaptiveOptions, tokens: int, traits: Traits) -> AdaptiveOptions:
-    """The window order, where ordering by content would not pay and the options do not ask for it."""
-    if options.order is None and options.reuse_steps is None and tokens < traits.min_content_tokens:
-        return AdaptiveOptions(order="window", protect_first_frame=options.protect_first_frame)
-    return options
-
-
 ADAPTIVE = Method(plan, uses_block_stats=True, orders_by_content=lambda options: options.order != "window")
-AUTO = replace(ADAPTIVE, settle=_by_length, when_long="adaptive")

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.request import Request
 
@@ -16,12 +15,8 @@ class Method:
         plan: `(request, options)` → the block plan.
         uses_block_stats: it ranks the kernel's finest blocks by their error, and so meets `max_error` by itself.
         orders_by_content: under these options, its orders are worth keeping, and it takes earlier ones.
-        settle: `(options, tokens, traits)` → the options with which it runs at this length.
-        when_long: the method that it amounts to on long sequences, which a warm-up must run too.
     """
 
     plan: Callable[[Request, Any], BlockPlan]
     uses_block_stats: bool = False
     orders_by_content: Callable[[Any], bool] = lambda options: False
-    settle: Callable[[Any, int, Traits], Any] = lambda options, tokens, traits: options
-    when_long: str | None = None

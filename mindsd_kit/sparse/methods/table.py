@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ from mindsd_kit.sparse.planning.error_limit import choose_blocks
 from mindsd_kit.sparse.planning.request import Earlier, Request
 
 METHODS = {
-    "auto": adaptive.AUTO,
+    "auto": adaptive.ADAPTIVE,  # sparse/payoff.py gives it the window order where only that pays
     "adaptive": adaptive.ADAPTIVE,
     "rainfusion": Method(rainfusion.plan),
     "rainfusion_v1": Method(rainfusion_v1.plan),
@@ -85,7 +84,7 @@ def plan_blocks(
     )
     if q.numel() == 0:
         return replace(dense.plan(request, None), precision=precision)
-    plan = record.plan(request, method_options(method, options, q, backend, precision))
+    plan = record.plan(request, read_options(method, {} if options is None else options))
     if max_error is not None and not record.uses_block_stats:
         plan = choose_blocks(request, plan, Fraction(0))
     return replace(plan, precision=precision)
@@ -97,11 +96,3 @@ def check_settings(method: str, options: Mapping[str, object] | None, sparsity: 
     arguments.share("sparsity", sparsity)
     if max_error is not None:
         arguments.share("max_error", max_error, example=0.1)
-
-
-def method_options(
-    method: str, options: Mapping[str, object] | None, q: torch.Tensor, backend: str, precision: str = "full"
-) -> Any:
-    """The checked options with which the method runs on these queries."""
-    traits = traits_for(backend, q.device, q.dtype, q.shape[2], precision)
-    return METHODS[method].settle(read_options(method, {} if options is None else options), q.shape[2], traits)

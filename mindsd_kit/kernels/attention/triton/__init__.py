@@ -9,21 +9,13 @@ import torch
 from mindsd_kit.kernels import gpu
 from mindsd_kit.kernels.attention.case import ragged_plans
 from mindsd_kit.kernels.attention.traits import Traits
-from mindsd_kit.kernels.attention.triton.settings import HOPPER_TILE, hopper_tiling
+from mindsd_kit.kernels.attention.triton.settings import HOPPER_TILE, LAUNCH_SETTINGS, hopper_tiling
 from mindsd_kit.kernels.dispatch import Kernel
 from mindsd_kit.plan import BlockPlan
 
 GLUON_VARIABLE = "MINDSD_GLUON"  # The Gluon kernel runs only if this is 1: a form of it has stalled once.
 _MAX_HEAD_SIZE = 256
 _PORTABLE_BLOCKS, _HOPPER_BLOCKS = (128, 64), (128, 32)
-
-# Estimated on an H200, in bfloat16 with heads of 128.
-_MIN_TOKENS = 16_384
-_MIN_CONTENT_TOKENS = 24_576  # A short schedule orders on every call, and that must not lose either.
-_PLANNING_TOKENS = 4000  # Planning costs about this many tokens' share of a dense call.
-_PORTABLE_RATE, _HOPPER_RATE = 0.77, 0.93  # of SDPA's
-_UNTIMED_RATE = 0.5  # On other GPUs, a low guess only forgoes a small gain.
-_GAIN_BY_8BIT = (89, 90, 120)  # FP8 products at twice the rate, and an SDPA that ours can match
 
 
 def _attend(*call: Any, **options: Any) -> None:
@@ -59,18 +51,9 @@ def _traits(
     device: torch.device | None, dtype: torch.dtype | None, tokens: float, precision: str, on_hopper: bool = False
 ) -> Traits | None:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if on_hopper and not _uses_hopper(device, dtype):
-        return None
-    rate = _HOPPER_RATE if on_hopper else _PORTABLE_RATE if gpu.capability(device) == 90 else _UNTIMED_RATE
-    if precision == "8bit":  # Dense calls run on this kernel too.
-        rate = 1.0
-    # Shorter sequences get here only by the user's own `min_tokens`, which asks for sparse calls.
-    break_even = rate * (1 - _PLANNING_TOKENS / max(tokens, _MIN_TOKENS))
-    gains = gpu.capability(device) in _GAIN_BY_8BIT and tokens >= _MIN_TOKENS and dtype != torch.float32
-    blocks = _HOPPER_BLOCKS if on_hopper else _PORTABLE_BLOCKS
-    return Traits(
-        _MIN_TOKENS, _MIN_TOKENS, _MIN_CONTENT_TOKENS, blocks, break_even_work=break_even, gains_by_8bit=gains
-    )
+    if on_hopper:
+        return Traits(_HOPPER_BLOCKS) if _uses_hopper(device, dtype) else None
+    return Traits(_PORTABLE_BLOCKS, launch_settings=LAUNCH_SETTINGS)
 
 
 HOPPER = Kernel(

@@ -1,6 +1,6 @@
-"""How a call is cut into tiles. A table by architecture, so that nothing autotunes in the middle of a generation.
+"""How a call is cut into tiles: a default for each architecture, and a few others that the device's profile may pick.
 
-The sm_90 entries for heads of 128 were timed on an H200. The others are chosen to fit shared memory and registers,
+The sm_90 defaults for heads of 128 were timed on an H200. The others are chosen to fit shared memory and registers,
 which the tests check by compiling.
 """
 
@@ -13,6 +13,7 @@ from mindsd_kit.kernels import gpu
 from mindsd_kit.plan import BlockPlan, block_count
 
 HOPPER_TILE = 128
+LAUNCH_SETTINGS = 5  # of the portable kernel
 # Hopper and Ada cut a sum of FP8 products to 14 bits at every step, so a long one shrinks. The kernels have no
 # registers for a second sum, so a long list is shared out among several launches, which merge their results.
 FP8_RUN = 16_384  # keys
@@ -52,12 +53,23 @@ def power_of_two(size: int, least: int = 1) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
+def _launch_settings(default: Tiling) -> list[Tiling]:
+    """The default, and each of its choices made the other way. Not all of them fit every GPU."""
+    return [
+        default,
+        default._replace(warps=4 if default.warps == 8 else 8),
+        default._replace(stages=2 if default.stages < 5 else 3),
+        default._replace(keys=64 if default.keys == 32 else 32, stages=min(default.stages, 3)),
+        default._replace(queries=default.queries // 2, warps=4) if default.queries > 16 else default,
+    ]
+
+
 def portable_tiling(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan) -> Tiling:
     """Small blocks get small tiles. A block that is the whole sequence does not, so all lengths share a kernel."""
     architecture = gpu.architecture(q.device)
     family = architecture if architecture in _HALF else "gfx" if architecture.startswith("gfx") else "sm"
     table = _EIGHT_BITS[family] if plan.precision == "8bit" else _FLOAT32 if q.element_size() == 4 else _HALF[family]
-    tiling = table[power_of_two(max(q.shape[3], v.shape[3]), 64)]
+    tiling = _launch_settings(table[power_of_two(max(q.shape[3], v.shape[3]), 64)])[plan.launch % LAUNCH_SETTINGS]
     q_block, k_block = plan.block_size
     if q_block < q.shape[2]:
         tiling = tiling._replace(queries=min(tiling.queries, power_of_two(q_block, 16)))
