@@ -1,166 +1,157 @@
-"""The replay cache and `turbo` on whole generations, beside other libraries' caches at equal wall time."""
+"""What the step cache gains and costs on whole generations of 50 steps. caches.md has the results.
 
+python -m benchmarks.caches {cifar,demo,guided,turbo,peers} [--seeds 6] [--first-seed N] [--frames N]
+"""
+
+import argparse
 import contextlib
 import functools
-import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import diffusers
-import numpy as np
+import torch
 
-from mindsd_kit.config import load_config
-from mindsd_kit.demo.pipeline import DemoPipeline
-from mindsd_kit.evaluate.quality.clips import Outcome, score
-from mindsd_kit.evaluate.runner import Runner, TimedRun
-from mindsd_kit.generation.pipeline_call import PipelineCall
-from mindsd_kit.models import family_of, find_modules
+import mindsd_kit
+from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
+from mindsd_kit.demo.vocabulary import ATTRIBUTES
+from mindsd_kit.evaluate.fidelity import psnr
+from mindsd_kit.evaluate.wording import table
 from mindsd_kit.patching import upstream
 
-THIRD = "replay, a third of the passes"
-_UNPATCHED = "unpatched"
-_FIRST_THRESHOLD, _FACTOR, _MOST_TRIALS = 0.2, 1.5, 5
-_DB_WARM_UP = 3  # With its default of eight steps, or of eight blocks, DBCache could not get as fast on a small model.
-
-Setting = Callable[[], contextlib.AbstractContextManager[object]]
+STEPS, GUIDANCE_SCALE = 50, 3
+FIRST_SEED = 730_511  # The cache's settings were chosen on other seeds. Keep it so.
 
 
-@dataclass(frozen=True)
-class Trial(Outcome):
-    passes: float  # that ran every block, as a share of the unpatched ones
+class Contender(NamedTuple):
+    setting: Callable[[Any], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    steps: int = STEPS
 
 
-@dataclass(frozen=True)
-class Rival:
-    name: str
-    trials: list[Trial]
-    psnr: float | None  # at the speed of `THIRD`
-
-
-@dataclass(frozen=True)
-class Caches:
-    ours: list[Trial]
-    rivals: list[Rival]
-    notes: list[str]
-
-
-class _Run(NamedTuple):
+class Run(NamedTuple):
     seconds: float
     psnr: float
-    passes: int
+    estimate: float | None
 
 
-class _Contest:
-    """Every setting runs one call before any runs the next, so that a busy spell slows all of them alike."""
+class GuidedDemo(DemoPipeline):
+    """The demo model was trained without guidance, which is imitated here against the mean of all prompts."""
 
-    def __init__(self, runner: Runner, say: Callable[[str], None]) -> None:
-        self._runner, self._say = runner, say
-        self._references: list[tuple[PipelineCall, TimedRun]] = []
-        self._runs: dict[str, list[_Run]] = {_UNPATCHED: []}
+    def __call__(self, **call: Any) -> Any:
+        model, mean = self.transformer, torch.cat([torch.full((len(words),), 1 / len(words)) for words in ATTRIBUTES])
 
-    def add_call(self, call: PipelineCall) -> None:
-        generation, passes = self._generate(_UNPATCHED, contextlib.nullcontext, call)
-        self._references.append((call, generation))
-        self._runs[_UNPATCHED].append(_Run(generation.seconds.denoising, math.inf, passes))
+        def guided(inputs: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor, **options: Any) -> Any:
+            cond, uncond = (model(inputs, timestep, each, **options)[0] for each in (text, mean.expand_as(text)))
+            return (uncond + GUIDANCE_SCALE * (cond - uncond),)
 
-    def trial(self, name: str, setting: Setting) -> Trial:
-        """Over the calls so far. Those that it has run already are not run again."""
-        runs, dense = self._runs.setdefault(name, []), self._runs[_UNPATCHED]
-        for call, reference in self._references[len(runs) :]:
-            generation, passes = self._generate(name, setting, call)
-            runs.append(_Run(generation.seconds.denoising, score(generation, reference), passes))
-        scores = [run.psnr for run in runs]
-        speed_up = sum(run.seconds for run in dense) / sum(run.seconds for run in runs)
-        share = sum(run.passes for run in runs) / sum(run.passes for run in dense)
-        return Trial(name, speed_up, statistics.fmean(scores), min(scores), share)
-
-    def _generate(self, name: str, setting: Setting, call: PipelineCall) -> tuple[TimedRun, int]:
-        self._say(f"Seed {call.seed}: {name}")
-        passes: list[None] = []
-        with contextlib.ExitStack() as stack:
-            for model in self._runner.models:
-                family = family_of(model)
-                assert family is not None
-                last = list(find_modules(model, family.self_attention))[-1]
-                stack.enter_context(last.register_forward_hook(lambda *_: passes.append(None)))
-            stack.enter_context(setting())
-            return self._runner.generate(call), len(passes)
+        vars(guided).update(dtype=model.dtype, cache_context=contextlib.nullcontext)
+        vars(self)["transformer"] = guided
+        try:
+            return DemoPipeline.__call__(self, **call)
+        finally:
+            vars(self)["transformer"] = model
 
 
-def measure(runner: Runner, calls: Sequence[PipelineCall], say: Callable[[str], None]) -> Caches:
-    configs = {THIRD: load_config("dense", cache={"method": "replay", "budget": 1 / 3}), "turbo": load_config("turbo")}
-    others = {"FirstBlockCache": _first_block_cache, "DBCache": _db_cache}
-    thresholds = {name: [_FIRST_THRESHOLD] for name in others}
-    contest, rivals, notes = _Contest(runner, say), {}, []
-    with runner.borrowed():
-        with runner.patched(load_config("turbo", dense_first_steps=0)):
-            runner.warm_up(calls[0], passes=1)
-        for call in calls:
-            contest.add_call(call)
-            ours = [contest.trial(name, functools.partial(runner.patched, each)) for name, each in configs.items()]
-            for name, enabled in list(others.items()):
-                try:
-                    rivals[name] = _match(contest, name, functools.partial(enabled, runner), thresholds[name], ours[0])
-                except (ImportError, ValueError) as error:
-                    notes.append(f"{name} did not run: {error}")
-                    del others[name]
-    return Caches(ours, [rivals[name] for name in others], notes)
-
-
-def psnr_at(trials: Sequence[Outcome], speed_up: float) -> float | None:
-    """Between the trials on either side. If all are slower, the fastest counts, which favours them."""
-    ordered = sorted(trials, key=lambda trial: trial.speed_up)
-    if speed_up < ordered[0].speed_up:
-        return None
-    speeds = [math.log(trial.speed_up) for trial in ordered]
-    return float(np.interp(math.log(speed_up), speeds, [trial.psnr for trial in ordered]))
-
-
-def _match(
-    contest: _Contest, name: str, enabled: Callable[[float], Any], thresholds: list[float], ours: Trial
-) -> Rival:
-    """Adds to `thresholds` until one is slower than `ours` and another is faster."""
-    while True:
-        trials = [contest.trial(f"{name} at threshold {x:.2g}", functools.partial(enabled, x)) for x in thresholds]
-        are_slower = {trial.speed_up < ours.speed_up for trial in trials}
-        if len(are_slower) == 2 or len(thresholds) == _MOST_TRIALS:
-            return Rival(name, trials, psnr_at(trials, ours.speed_up))
-        thresholds.append(thresholds[-1] * _FACTOR if True in are_slower else thresholds[0] / _FACTOR)
-        thresholds.sort()
+def replay(passes: int) -> Contender:
+    return Contender(lambda pipe: mindsd_kit.patch(pipe, "dense", cache={"budget": passes / STEPS}))
 
 
 @contextlib.contextmanager
-def _first_block_cache(runner: Runner, threshold: float) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for model in runner.models:
-            if not hasattr(model, "enable_cache"):
-                raise ValueError(f"it does not support {type(model).__name__}")
-            model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=threshold))
-            stack.callback(upstream.forget_listed_hooks, model)
-            stack.callback(model.disable_cache)
-            upstream.forget_listed_hooks(model)
-        yield
+def first_block_cache(pipe: Any, threshold: float) -> Iterator[None]:
+    pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=threshold))
+    upstream.forget_listed_hooks(pipe.transformer)
+    yield
+    pipe.transformer.disable_cache()
+    upstream.forget_listed_hooks(pipe.transformer)
 
 
 @contextlib.contextmanager
-def _db_cache(runner: Runner, threshold: float) -> Iterator[None]:
-    if not find_spec("cache_dit"):
-        raise ImportError("pip install cache-dit")
+def db_cache(pipe: Any, threshold: float) -> Iterator[None]:
+    """With its default of eight warm-up steps, or of eight blocks, it could not get as fast on a small model."""
     import cache_dit
 
-    config = cache_dit.DBCacheConfig(
-        Fn_compute_blocks=1, max_warmup_steps=_DB_WARM_UP, residual_diff_threshold=threshold
-    )
-    target = runner.pipe
-    if isinstance(target, DemoPipeline):  # cache-dit knows pipelines by their names.
-        (model,) = runner.models
-        pattern = cache_dit.ForwardPattern.Pattern_2
-        target = cache_dit.BlockAdapter(pipe=target, transformer=model, blocks=model.blocks, forward_pattern=pattern)
-    cache_dit.enable_cache(target, cache_config=config)
-    try:
-        yield
-    finally:
-        cache_dit.disable_cache(target)
+    model, pattern = pipe.transformer, cache_dit.ForwardPattern.Pattern_2
+    adapter = cache_dit.BlockAdapter(pipe=pipe, transformer=model, blocks=model.blocks, forward_pattern=pattern)
+    config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=3, residual_diff_threshold=threshold)
+    cache_dit.enable_cache(adapter, cache_config=config)
+    yield
+    cache_dit.disable_cache(adapter)
+
+
+_BUDGETS = {f"replay, {passes} passes": replay(passes) for passes in (25, 16, 10)}
+_FEWER = {"16 plain steps": Contender(steps=16)}
+_PEERS = {
+    f"{name} at {threshold}": Contender(functools.partial(setting, threshold=threshold))
+    for name, setting in (("FirstBlockCache", first_block_cache), ("DBCache", db_cache))
+    for threshold in (0.09, 0.3)
+}
+STUDIES = {
+    "cifar": {**_BUDGETS, **_FEWER},
+    "demo": {**_BUDGETS, **_FEWER},
+    "guided": {**_BUDGETS, **_FEWER},
+    "turbo": {"turbo": Contender(lambda pipe: mindsd_kit.patch(pipe, "turbo"))},
+    "peers": {"replay, 16 passes": replay(16), **_PEERS},
+}
+
+
+def load(study: str) -> Any:
+    if study == "cifar":
+        pipe = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+        pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
+    else:
+        pipe = GuidedDemo(**load_demo_pipeline().components) if study == "guided" else load_demo_pipeline()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def measure(pipe: Any, contenders: dict[str, Contender], calls: dict[int, Any]) -> dict[str, list[Run]]:
+    """`calls` has the arguments for each seed. The contenders take turns, so that a busy spell slows all alike."""
+
+    def generate(contender: Contender, seed: int) -> tuple[Any, float, float | None]:
+        generator, call = torch.Generator().manual_seed(seed), calls[seed]
+        with contender.setting(pipe) as handle:
+            started = time.perf_counter()
+            pixels = pipe(**call, num_inference_steps=contender.steps, generator=generator, output_type="np")[0]
+            seconds = time.perf_counter() - started
+        return pixels, seconds, handle.report().cache_psnr if isinstance(handle, mindsd_kit.Handle) else None
+
+    generate(next(iter(contenders.values()))._replace(steps=2), min(calls))  # to warm up
+    runs: dict[str, list[Run]] = {name: [] for name in ("unpatched", *contenders)}
+    for seed in calls:
+        reference, seconds, _ = generate(Contender(), seed)
+        runs["unpatched"].append(Run(seconds, float("inf"), None))
+        for name, contender in contenders.items():
+            pixels, seconds, estimate = generate(contender, seed)
+            runs[name].append(Run(seconds, psnr(pixels, reference), estimate))
+    return runs
+
+
+def summary(runs: dict[str, list[Run]]) -> str:
+    rows = [("config", "speed-up", "mean PSNR", "lowest", "cache_psnr minus the PSNR, by seed")]
+    unpatched = sum(run.seconds for run in runs["unpatched"])
+    for name, own in list(runs.items())[1:]:
+        scores, speed_up = [run.psnr for run in own], unpatched / sum(run.seconds for run in own)
+        misses = " ".join(f"{run.estimate - run.psnr:+.1f}" for run in own if run.estimate is not None)
+        rows.append((name, f"{speed_up:.2f}×", f"{statistics.fmean(scores):.1f} dB", f"{min(scores):.1f} dB", misses))
+    return table(rows)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=STUDIES)
+    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    parser.add_argument("--frames", type=int, default=2, help="of the demo model")
+    options = parser.parse_args(arguments)
+    colours = list(ATTRIBUTES[0])  # The seed picks the shape and the direction.
+    calls = {
+        seed: {} if options.study == "cifar" else {"prompt": colours[seed % len(colours)], "num_frames": options.frames}
+        for seed in range(options.first_seed, options.first_seed + options.seeds)
+    }
+    print(summary(measure(load(options.study), STUDIES[options.study], calls)))
+
+
+if __name__ == "__main__":
+    main()

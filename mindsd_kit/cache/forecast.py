@@ -77,7 +77,8 @@ class Forecast:
         held = self._steps[-1].held(moment, latents)
         if len(self._steps) < 2 or not (reach := self._reach(moment)):
             return held
-        return held.lerp_(self._steps[0].held(moment, latents), -reach * (self._trust if reach > 0 else 1.0))
+        trend = self._steps[0].held(moment, latents).sub_(held)
+        return held.sub_(trend.mul_(reach * (self._trust if reach > 0 else 1.0)))
 
     def _reach(self, moment: Moment) -> float:
         first, second = (step.moment.position for step in self._steps)

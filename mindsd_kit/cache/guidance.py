@@ -42,6 +42,7 @@ def find_mix(guided: torch.Tensor, branches: list[torch.Tensor], latents: torch.
     target, *columns = (sampled(x, len(latents)) for x in (guided, *branches, latents))
     rounding = _ROUNDING * _size(columns[0])
     (*of_branches, of_latents), rest = _fit(target, columns, rounding)
+    of_latents = torch.where(_size(rest) < 0.1 * _size(target), of_latents, 0)  # Most pipelines convert nothing.
     return Mix(of_latents, of_branches, columns[:-1], _size(rest) + rounding)
 
 

@@ -45,6 +45,8 @@ class Gap:
         self._is_edited = torch.zeros_like(latents, dtype=torch.bool)
         self._results: list[torch.Tensor] = []
         self._steps: list[_Step] = []
+        self._left = dict(vars(scheduler))  # as the last step has left it
+        self._is_intact = True
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -57,14 +59,15 @@ class Gap:
         drawn_from = [(source, state) for source, state in states if not torch.equal(source.get_state(), state)]
         others = {**arguments, **dict.fromkeys([output, "sample", *links])}
         self._steps.append(_Step(moment, others, (arguments[output].dtype, latents.dtype), links, drawn_from))
-        self._results = tensors_in(result)
+        self._results, self._left = tensors_in(result), dict(vars(self._scheduler))
         self._latents = self._results[0].clone()  # A callback may edit it in place.
         return result
 
     def replay(self, forecast: Forecast, arguments: Arguments) -> Replayed:
         """Leaves the scheduler ready for the step after the gap, whose `arguments` these are."""
         links, state = {"sample": 0, **self._follow(arguments)}, vars(self._scheduler)
-        first_time = dict(state)
+        if not self._is_intact:
+            return Replayed(arguments, self._is_edited.fill_(True))
         state.clear()
         state.update(self._state)
         results, self._state, self._results = [self._start], {}, []
@@ -73,13 +76,15 @@ class Gap:
             given = {next(iter(others)): forecast.at(moment, latents).to(dtypes[0]), "sample": latents}
             with _rewound(drawn_from):
                 results = tensors_in(self._step({**others, **given, **{k: results[i] for k, i in earlier.items()}}))
-        state.update({name: self._unless_edited(x, first_time.get(name)) for name, x in state.items()})
+        state.update({name: self._unless_edited(x, self._left.get(name)) for name, x in state.items()})
         corrected = {name: self._unless_edited(results[i], arguments[name]) for name, i in links.items()}
         return Replayed({**arguments, **corrected}, self._is_edited)
 
     def _follow(self, arguments: Arguments) -> dict[str, int]:
         """Notes where the latents are not those that the last step returned. Returns the links to its results."""
-        latents = arguments["sample"]
+        latents, state = arguments["sample"], vars(self._scheduler)
+        # Going back would undo what a callback has set on the scheduler.
+        self._is_intact &= state.keys() == self._left.keys() and all(state[key] is x for key, x in self._left.items())
         casts = {latents.dtype, torch.bfloat16, torch.float16}  # A cast is no edit.
         returned = self._latents.to(latents.device)
         differs = [latents != returned.to(dtype) for dtype in casts]

@@ -18,9 +18,9 @@ from mindsd_kit.cache.placement import Placement
 from mindsd_kit.cache.sampler import Sampler, can_follow
 from mindsd_kit.cache.tensors import map_tensors, tensors_in
 
-NO_REPLAY = "cached steps were predicted without replay: {}"
-EDITED = NO_REPLAY.format("only where the latents were changed between steps, as by inpainting or a callback")
-_NO_SCHEDULER = NO_REPLAY.format("the loop does not pass the model's output to its scheduler's step() once a timestep")
+EDITED = "values that were changed between steps, as by inpainting or a callback, were predicted without replay"
+_NO_SCHEDULER = "cached steps were predicted without replay: the loop does not call its scheduler's step() once a step"
+_NO_TENSORS = "steps were not cached: the model returns no tensor, tuple, list, dict or diffusers output"
 _CHANGED = "steps were computed, beyond the budget if need be, because {} changed"
 MODEL = "the model"  # among a request's arguments. It changes when a second expert takes over, which needs no note.
 
@@ -61,7 +61,7 @@ class Window:
         self._conditioning: list[Conditioning] = []
         self._outputs = Outputs()
         self._round: _Round | None = None
-        estimate.begin_window()
+        estimate.begin_window(total)
 
     def answer(self, request: Request) -> Any:
         """The pass's output, computed or forecast."""
@@ -157,7 +157,9 @@ class Window:
             self.sampler = None
         self._check_passes(now)
         del self._conditioning[now.passes :]
-        if now.is_doubtful or not all(map(tensors_in, now.outputs)):
+        if not all(map(tensors_in, now.outputs)):
+            self._note(_NO_TENSORS)
+        elif now.is_doubtful:
             self._forget()
         elif now.is_computed and now.latents is not None:
             self._outputs.learn(now.position, now.outputs)

@@ -147,6 +147,41 @@ def test_a_callbacks_edits_are_kept(in_place):
     assert ["changed between steps" in note for note in handle.report().notes] == [True]
 
 
+def test_what_a_callback_sets_on_the_scheduler_stays():
+    def mark(pipe, step, timestep, tensors):
+        pipe.scheduler.marks = [*getattr(pipe.scheduler, "marks", ()), step]
+        return {}
+
+    job = small()
+    patch(job.pipe, "dense", cache=REPLAY)
+    job(callback_on_step_end=mark)
+    assert job.pipe.scheduler.marks == list(range(STEPS))
+
+
+def test_a_step_with_another_lora_strength_is_computed():
+    def weaken(pipe, step, timestep, tensors):
+        pipe.transformer.set_adapters("default", 1.0 if step < 4 else 0.2)
+        return {}
+
+    job = small()
+    job.model.add_adapter(pytest.importorskip("peft").LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    job(callback_on_step_end=weaken)
+    assert 5 in handle.report().computed_steps
+    assert ["an adapter's strength changed" in note for note in handle.report().notes] == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_dtypes(dtype):
+    job = small()
+    job.pipe.to(dtype)
+    expected, fewer = job(), job(num_inference_steps=len(COMPUTED))
+    handle = patch(job.pipe, "dense", cache=REPLAY)
+    result = job()
+    assert (result.dtype, handle.report().computed_steps, handle.report().notes) == (expected.dtype, COMPUTED, ())
+    assert error(result, expected) < error(fewer, expected)
+
+
 def test_a_second_expert_starts_afresh_within_the_budget():
     job = small(experts=2)
     expected, switch = job(), int((job.pipe.scheduler.timesteps >= 800).sum())
