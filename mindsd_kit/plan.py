@@ -1,7 +1,7 @@
 """The block plan: what a sparse method makes, and a back end executes."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,15 +11,6 @@ from mindsd_kit.errors import ArgumentError
 
 def block_count(tokens: int, block: int) -> int:
     return (tokens + block - 1) // block
-
-
-class Budget(NamedTuple):
-    """What each head needs to stay within an error limit, and the rows on which that is checked."""
-
-    threshold: torch.Tensor  # [B, N]: a block is kept if its priority, times its query block's emphasis, reaches this
-    emphasis: torch.Tensor  # [B, N, query blocks, 1]
-    tokens: torch.Tensor  # int64 [B, N, rows]
-    weights: torch.Tensor  # [B, N, rows]: they undo the bias of the draw
 
 
 @dataclass(frozen=True)
@@ -42,12 +33,12 @@ class BlockPlan:
     # Float32 [B, key heads, summaries], added to their logits: unlike keys weigh more than their mean suggests.
     summary_gain: torch.Tensor | None = None
     key_metric: torch.Tensor | None = None  # under which the keys were ranked; for later calls
-    # Under an error limit: the estimated relative error, `[B, N]`, and the query rows computed exactly to find it.
-    # With an earlier budget, the error is known only after the call.
-    error: torch.Tensor | None = None
-    exact_rows: int = 0
-    budget: Budget | None = None
-    probed: torch.Tensor | None = None  # the exact outputs of the budget's last rows, if it was measured just now
+    # The rest is for an error limit. The last three are known only after the call.
+    thresholds: torch.Tensor | None = None  # [B, N, query blocks, 1]: the priority from which a block is kept
+    row_distances: torch.Tensor | None = None  # [B, N, Sq or more], by position: squared, from the block's mean query
+    exact_rows: int = 0  # the query rows that every head computed exactly
+    added_rows: torch.Tensor | None = None  # float32 [B, N]: how many more each head needed
+    error: torch.Tensor | None = None  # [B, N]: the estimated relative error
 
     def check_fits(self, q: torch.Tensor, k: torch.Tensor) -> None:
         """Raise unless the plan has the shapes, types and device that `q` and `k` call for."""
@@ -92,7 +83,7 @@ class BlockPlan:
         mask = self.block_mask.expand(*q.shape[:2], -1, -1).clone()
         for sample in samples:
             mask[sample].fill_(True)
-        return replace(self, block_mask=mask, error=None)
+        return replace(self, block_mask=mask)
 
     def orders(self, q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The query order and the key order, spelled out where they are the model's."""
@@ -117,8 +108,10 @@ class BlockPlan:
     def work_by_sample(self, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
         """The same for each sample, `[B, 2]`."""
         sizes = (q.shape[1], q.shape[2]), k.shape[2], self.block_size, self.summary_size, self.exact_rows, q.device
-        per_block, base = _pairs(self.key_lengths, *sizes)
+        per_block, per_row, base = _pairs(self.key_lengths, *sizes)
         attending = self.block_mask.expand(*q.shape[:2], -1, -1).sum(dim=1, dtype=torch.int32)
+        if self.added_rows is not None:
+            base = base + self.added_rows.sum(dim=1, keepdim=True, dtype=torch.int64) * per_row
         return base + (attending[:, None] * per_block).sum(dim=(2, 3))
 
 
@@ -131,12 +124,13 @@ def _pairs(
     summary_size: int,
     exact_rows: int,
     device: torch.device,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The pairs that keeping each block adds, and those with none kept. Axis 1 is the plan and dense attention."""
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The pairs of each kept block, of an exact row, and the rest. Axis 1 is the plan and dense attention."""
     (heads, q_len), (q_block, k_block) = heads_and_queries, block_size
     queries = torch.arange(q_len, 0, -q_block, device=device).clamp(max=q_block)
     starts = torch.arange(0, k_len, k_block, device=device)[None]
     keys = ((k_len if lengths is None else lengths[:, None]) - starts).clamp(0, k_block)
     summaries = (keys.int() + summary_size - 1) // summary_size if summary_size else 0 * keys
     base = torch.stack([q_len * summaries.long() + exact_rows * keys, q_len * keys], dim=1).sum(dim=2) * heads
-    return queries[:, None] * torch.stack([keys - summaries, 0 * keys], dim=1)[:, :, None], base
+    per_block = queries[:, None] * torch.stack([keys - summaries, 0 * keys], dim=1)[:, :, None]
+    return per_block, torch.stack([keys, 0 * keys], dim=1).sum(dim=2), base

@@ -5,7 +5,7 @@
 
 #define MINDSD_API extern "C" __attribute__((visibility("default")))
 
-enum { MINDSD_ABI_VERSION = 3, MINDSD_MAX_HEAD_SIZE = 256 };
+enum { MINDSD_ABI_VERSION = 4, MINDSD_MAX_HEAD_SIZE = 256 };
 enum { MINDSD_FLOAT32, MINDSD_FLOAT16, MINDSD_BFLOAT16 };
 enum { MINDSD_OK, MINDSD_BAD_ARGUMENT, MINDSD_OUT_OF_MEMORY };
 
@@ -64,22 +64,23 @@ struct mindsd_moments {
   float* distances;                // contiguous [heads, groups, group]: squared, from the mean
 };
 
-// The squared error to expect in each query row, as mindsd_kit/kernels/risk describes.
+// How much each query row may have lost, as mindsd_kit/kernels/planning/risk describes.
 struct mindsd_risk {
   int64_t batch, heads, kv_heads, tokens, size;
-  int64_t q_block, groups, neighbours;
+  int64_t q_block, kv_block, stretches, neighbours;
   int64_t dtype;
   int64_t threads;
   double scale;
   mindsd_thread_pool thread_pool;  // optional
   mindsd_tensor q, k;              // [batch, heads or kv_heads, tokens, size]
+  mindsd_tensor lse;               // float32 [batch, heads, tokens]
   mindsd_tensor q_order;           // optional int64 [batch, heads, tokens]
-  mindsd_tensor means;             // float32 [batch, kv_heads, groups, size], with contiguous rows
-  mindsd_tensor log_mass;          // float32 [batch, kv_heads, groups]
-  mindsd_tensor cost;              // float32 [batch, heads, query blocks, groups]
-  mindsd_tensor key_groups;        // int64 [batch, kv_heads, tokens]; a token in no group is padding
+  mindsd_tensor block_mask;        // uint8 [batch, heads, query blocks, key blocks]
+  mindsd_tensor key_blocks;        // int64 [batch, kv_heads, tokens]; negative for padding
+  mindsd_tensor keys;              // float32 [batch, kv_heads, stretches, size], with contiguous rows
+  mindsd_tensor skipped;           // uint8 [batch, heads, query blocks, stretches]
   mindsd_tensor offsets;           // int64 [1, 1, neighbours]
-  mindsd_tensor out;               // float32 [batch, heads, tokens], by position
+  mindsd_tensor out;               // float32 [batch, heads, tokens]
 };
 
 struct mindsd_peak {

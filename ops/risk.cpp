@@ -8,14 +8,15 @@ namespace mindsd {
 namespace {
 
 bool is_valid(const mindsd_risk& call) {
-  if (!are_extents({call.batch, call.heads, call.kv_heads, call.tokens, call.q_block, call.groups}) ||
-      !are_extents({call.neighbours, call.threads}))
+  if (!are_extents({call.batch, call.heads, call.kv_heads, call.tokens, call.q_block, call.kv_block}) ||
+      !are_extents({call.stretches, call.neighbours, call.threads}))
     return false;
   for (const mindsd_tensor* tensor :
-       {&call.q, &call.k, &call.means, &call.log_mass, &call.cost, &call.key_groups, &call.offsets, &call.out})
+       {&call.q, &call.k, &call.lse, &call.block_mask, &call.key_blocks, &call.keys, &call.skipped,
+        &call.offsets, &call.out})
     if (!tensor->data) return false;
   return within(call.size, 1, MINDSD_MAX_HEAD_SIZE) && is_dtype(call.dtype) && call.heads % call.kv_heads == 0 &&
-         (call.size == 1 || call.means.stride[3] == 1) &&
+         (call.size == 1 || call.keys.stride[3] == 1) &&
          entries_within(call.q_order, call.batch, call.heads, call.tokens, call.tokens - 1) &&
          entries_within(call.offsets, 1, 1, call.neighbours, call.tokens - 1);
 }

@@ -12,7 +12,7 @@ import torch
 from mindsd_kit.errors import BackendError, brief, suggest
 from mindsd_kit.upstream import extension_file, is_fake
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 MAX_HEAD_SIZE = 256
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INSTRUCTION_SET_VARIABLE = "MINDSD_CPU_ISA"
@@ -55,12 +55,12 @@ class MomentsCall(ctypes.Structure):
 
 class RiskCall(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "tokens", "size")),
-        *((name, ctypes.c_int64) for name in ("q_block", "groups", "neighbours", "dtype", "threads")),
+        *((name, ctypes.c_int64) for name in ("batch", "heads", "kv_heads", "tokens", "size", "q_block")),
+        *((name, ctypes.c_int64) for name in ("kv_block", "stretches", "neighbours", "dtype", "threads")),
         ("scale", ctypes.c_double),
         ("thread_pool", ctypes.c_void_p),
-        *((name, TensorView) for name in ("q", "k", "q_order", "means", "log_mass", "cost", "key_groups")),
-        *((name, TensorView) for name in ("offsets", "out")),
+        *((name, TensorView) for name in ("q", "k", "lse", "q_order", "block_mask", "key_blocks")),
+        *((name, TensorView) for name in ("keys", "skipped", "offsets", "out")),
     )
 
 

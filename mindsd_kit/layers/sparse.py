@@ -7,7 +7,6 @@ import torch
 
 from mindsd_kit import arguments
 from mindsd_kit.config.schema import PRECISIONS
-from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.kernels import choose_attention, working_precision
 from mindsd_kit.kernels.dense import sdpa_path
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
@@ -16,7 +15,7 @@ from mindsd_kit.kernels.profile.records import CallClass
 from mindsd_kit.layers.tensor_layouts import from_bnsd, heads_first
 from mindsd_kit.sparse.methods.table import check_settings, plan_blocks
 from mindsd_kit.sparse.payoff import judge
-from mindsd_kit.sparse.planning.error_limit import check_output
+from mindsd_kit.sparse.planning.completion import execute_within
 from mindsd_kit.sparse.schedule import Settings
 
 
@@ -77,8 +76,8 @@ def sparse_attention(
             settings = method, q, k, tokens, sparsity, verdict.applied_to(asked).options, scale
             plan = plan_blocks(*settings, v=v, max_error=max_error, precision=settled, **route._asdict())
             plan = replace(plan, launch=verdict.launch * (settled == verdict.precision))
-            out = execute(q, k, v, plan, scale, backend if q.is_cpu else kernel.backend)[0]
-            return out if max_error is None else check_output(route, q, k, v, out, plan, scale, max_error)[0]
+            executing = backend if q.is_cpu else kernel.backend
+            return execute_within(max_error, q, k, v, plan, scale, executing, route, tokens.first_grid()[1])[0]
         except KernelFault as fault:
             if backend != "auto":
                 raise

@@ -14,6 +14,7 @@ from mindsd_kit.kernels.attention.kernels import choose_attention, traits_for, w
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dense import sdpa_path
 from mindsd_kit.kernels.dense.execute import padded_dense_attention
+from mindsd_kit.kernels.dense.timing import whole_plan
 from mindsd_kit.kernels.dispatch import KernelFault, Route, announce_fallback, refuse_reference
 from mindsd_kit.kernels.profile.records import DensePath
 from mindsd_kit.layout import TokenLayout
@@ -21,6 +22,7 @@ from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse import schedule
 from mindsd_kit.sparse.decisions import Decisions
 from mindsd_kit.sparse.methods.table import METHODS
+from mindsd_kit.sparse.planning.completion import execute_within
 from mindsd_kit.sparse.report import Report, Tally
 from mindsd_kit.sparse.reuse import PlanMemory
 from mindsd_kit.sparse.schedule import Layer, Settings, Step
@@ -60,6 +62,7 @@ class Engine:
         self.activity: Counter[Hashable] = Counter()  # calls by kind, never reset, so that passes can be told apart
         self.decisions = Decisions(config)
         self._tally, self._memory = Tally(), PlanMemory()
+        self._max_error = config.max_error  # of the call that `settings` was last asked about
 
     def begin_pass(self, step: Step | None, window: int) -> None:
         """Called once before each forward pass. It is the one place where the engine may read from the device."""
@@ -116,6 +119,7 @@ class Engine:
         rules = dict(schedule.matching_rules(self.config, layer, self.step))
         self._tally.rules_used.update(rules)
         settings = schedule.apply_rules(self.config, list(rules.values()))
+        self._max_error = settings.max_error
         if settings.method == "dense":
             self._count_dense(layer, "method: dense")
         elif tokens < (needed := self._least_tokens(settings, tokens, device)):
@@ -197,9 +201,19 @@ class Engine:
                 f"{takeover.share:.0%} of the time of {(dense or sdpa_path(q.device)).name}"
             )
         self._tally.precisions[takeover.precision] += 1
-        options |= {"backend": self.config.backend, "precision": self.config.precision}
-        chosen = takeover if v.shape[3] == q.shape[3] else None  # Only that has been timed.
-        return padded_dense_attention(q, k, v, scale, key_mask, takeover=chosen, **options)
+        if takeover.precision == "full" or self._max_error is None or q.shape[2] != k.shape[2]:
+            options |= {"backend": self.config.backend, "precision": self.config.precision}
+            chosen = takeover if v.shape[3] == q.shape[3] else None  # Only that has been timed.
+            return padded_dense_attention(q, k, v, scale, key_mask, takeover=chosen, **options)
+        try:  # Rounding alone can take a head past the limit.
+            plan = whole_plan(q, k, None if key_mask is None else key_mask[:, None, None], "8bit", takeover.launch)
+            kernel = choose_attention(self.config.backend, q, k, v, "8bit").kernel
+            return execute_within(self._max_error, q, k, v, plan, scale, kernel.backend, self._route(q))[0]
+        except KernelFault as fault:
+            if self.config.backend != "auto":
+                raise
+            self.note_fallback(fault.fallback)
+            return None
 
     def fall_back(self, layer: Layer, reason: str) -> None:
         """Count a dense call that the config did not ask for."""

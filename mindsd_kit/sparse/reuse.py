@@ -53,7 +53,7 @@ class Entry:
         orders = self.earlier.orders
         if orders is None and with_orders and plan.query_order is not None and plan.key_order is not None:
             orders = plan.query_order.int(), plan.key_order.int()
-        self.earlier = Earlier(orders, plan.budget, orders and plan.key_metric)
+        self.earlier = Earlier(orders, plan.thresholds, orders and plan.key_metric)
 
     def learn(self, work: list[list[int]]) -> None:
         """Takes the values of `unread_work`."""

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import torch
 
 from mindsd_kit.config.options import read_options
-from mindsd_kit.kernels.attention.execute import execute
 from mindsd_kit.kernels.attention.traits import Traits
 from mindsd_kit.kernels.dispatch import Route
 from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.methods.table import METHODS, plan_blocks
-from mindsd_kit.sparse.planning.error_limit import check_output
+from mindsd_kit.sparse.planning.completion import execute_within
 from mindsd_kit.sparse.planning.request import Earlier
 from mindsd_kit.sparse.reuse import Cost, PlanMemory
 from mindsd_kit.sparse.schedule import Layer, Settings
@@ -70,9 +69,7 @@ def attend_sparsely(
     if dense_samples:  # They get what they would get in a batch of their own.
         plan = plan.dense_for(dense_samples, q)
     plan = replace(plan, launch=launch)
-    out, _ = execute(q, k, v, plan, scale, backend)
-    if max_error is not None:
-        out, plan = check_output(route, q, k, v, out, plan, scale, max_error)
+    out, plan = execute_within(max_error, q, k, v, plan, scale, backend, route, layout.first_grid()[1])
     work = plan.work_by_sample(q, k)
     if entry:
         entry.keep(plan, work, METHODS[method].orders_by_content(chosen))

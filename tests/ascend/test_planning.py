@@ -8,11 +8,11 @@ import torch
 
 from mindsd_kit import layers
 from mindsd_kit.kernels.dispatch import Route
-from mindsd_kit.kernels.planning.check import CHECK
 from mindsd_kit.kernels.planning.moments import MOMENTS
 from mindsd_kit.kernels.planning.rank import RANK, BlockStats
 from mindsd_kit.kernels.planning.risk import RISK
 from mindsd_kit.plan import BlockPlan
+from tests.kernels import test_check as test_check_cases
 from tests.kernels import test_grouping, test_ranking
 from tests.kernels import test_risk as test_risk_cases
 from tests.support import oracle
@@ -97,32 +97,16 @@ def test_priorities_are_the_references_where_groups_are_too_small_to_sample(code
                 torch.testing.assert_close(gains.cpu()[sample, :, :length], right[sample, :, :length])
 
 
-def test_the_check_measures_the_drawn_rows_and_makes_them_exact(code):
-    for pick, dtype in code.cases(9, 0):
-        q, k, v, plan = padded_problem(pick, dtype)
-        real = plan.key_order.argsort() < plan.lengths(k)[:, None, None]
-        scale, drawn = pick.choice([0.4, 1e-4, -0.2]), torch.rand(q.shape[:3]).argsort()[..., :70]
-        exact = oracle.attention(*(x.nan_to_num() for x in (q, k, v)), real[:, :, None], scale)[0]
-        out = torch.empty_like(q).copy_(exact * (1 + 0.3 * torch.randn_like(exact)))
-        out.masked_fill_(~real[..., None], math.nan)
-        weights = (1 + 3 * torch.rand(drawn.shape)) * real.expand(-1, 4, -1).gather(2, drawn)
-        by_token = torch.zeros(q.shape[:3]).scatter(2, drawn, weights)[..., None]
-        errors = ((out - exact).nan_to_num().square() * (by_token - 1).clamp(min=0)).sum(dim=(2, 3))
-        expected = (errors / (exact.square() * by_token).sum(dim=(2, 3))).nan_to_num().sqrt()
-
-        sent = code.send(q, k, v, out.clone(), drawn, weights, plan)
-        got = CHECK(*sent, scale, backend="npu").cpu()
-        torch.testing.assert_close(got.double(), expected, rtol=0, atol=2 * oracle.TOLERANCE[dtype])
-        written = (by_token > 0).expand_as(out)
-        oracle.assert_matches(sent[3].cpu()[written], exact[written])
-        torch.testing.assert_close(sent[3].cpu()[~written], out[~written], rtol=0, atol=0, equal_nan=True)
+def test_check(code, monkeypatch):
+    test_check_cases.test_against_float64_at_any_scale_of_the_values(code, monkeypatch)
 
 
 def test_risk(code):
     for pick, dtype in code.cases(6, 0):
         # With blocks of one query, there are more of them than the operator takes heads.
-        sizes = pick.choice([1, 90, 301]), pick.choice([16, 40]), pick.choice([1, 30, 64]), pick.choice([1, 13, 200])
-        call = *test_risk_cases.random_call(*sizes, dtype, shared=pick.random() < 0.5), pick.choice([0.3, 0.01, -0.2])
+        sizes = pick.choice([1, 90, 301]), pick.choice([16, 40]), (pick.choice([1, 30, 64]), pick.choice([1, 13, 200]))
+        call = test_risk_cases.random_call(*sizes, dtype, shared=pick.random() < 0.5, offsets=())
+        call = *call, pick.choice([0.3, 0.01, -0.2])
         got = code(RISK, *call)
         for at in itertools.product(range(2), range(4), {0, sizes[0] // 2, sizes[0] - 1}):
             expected = test_risk_cases.risk_of_row(*call, *at)

@@ -99,11 +99,11 @@ def test_selection_keeps_the_fixed_blocks_an_exact_share_and_what_reaches_the_th
         fixed = torch.rand(*(pick.choice([1, n]) for n in scores.shape[:3]), blocks) < pick.choice([0, 0.3, 1])
         lengths = pick.choice([None, torch.randint(3 * blocks + 1, (2,))])
         share = pick.choice([Fraction(0), Fraction(1, 10**9), Fraction(3, 10), Fraction(999_999, 10**6)])
-        threshold = pick.choice([None, torch.randn(scores.shape[:2])])
+        threshold = pick.choice([None, torch.randn(*scores.shape[:3], 1)])
         got = code(SELECT, scores, fixed, lengths, 3, share, threshold)
         for at in itertools.product(*map(range, scores.shape[:3])):
             real = range(blocks if lengths is None else math.ceil(lengths[at[0]] / 3))
             row, is_fixed = scores[at].nan_to_num().tolist(), fixed.expand_as(scores)[at].tolist()
             free = sorted((i for i in real if not is_fixed[i]), key=lambda i, row=row: -row[i])
-            kept = {i for i in real if is_fixed[i] or (threshold is not None and row[i] >= threshold[at[:2]])}
+            kept = {i for i in real if is_fixed[i] or (threshold is not None and row[i] >= threshold[at])}
             assert set(got[at].nonzero()[:, 0].tolist()) == kept | set(free[: math.ceil(share * len(free))])

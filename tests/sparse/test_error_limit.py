@@ -39,7 +39,8 @@ def test_each_head_gets_its_own_budget_and_sparsity_is_a_ceiling(mixed_heads):
     assert kept.min() == kept[0].max() == 0.25
     assert kept[-1].mean() > 0.6
     # Exact blocks, a summary for each 32 skipped keys, and the exact rows.
-    assert attention.report().work == pytest.approx(float(kept.mean() + (1 - kept.mean()) / 32) + (50 + 64) / 2048)
+    rows = 48 + 64 + float(plans[0].added_rows.mean())
+    assert attention.report().work == pytest.approx(float(kept.mean() + (1 - kept.mean()) / 32) + rows / 2048)
 
 
 def test_a_limit_of_zero_is_dense():

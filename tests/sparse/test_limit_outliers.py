@@ -1,5 +1,6 @@
 """Heads in which a few rows or keys carry the error, which no sample of rows would show."""
 
+import functools
 import json
 import math
 
@@ -43,21 +44,26 @@ def heavy_tailed(which):
 
 CASES = {
     "sink": sink,
-    "sink with more free rows than are exact": lambda: sink(200),
-    "sink with far more free rows than are exact": lambda: sink(400),
-    "sink under three quarters of the rows": lambda: sink(1000),
+    **{f"sink with {rows} free rows": functools.partial(sink, rows) for rows in (55, 100, 140, 400, 1000)},
     "heavy-tailed queries": lambda: heavy_tailed("q"),
     "heavy-tailed keys": lambda: heavy_tailed("k"),
     "heavy-tailed tokens": lambda: heavy_tailed("qkv"),
 }
-# Known misses, which docs/error-limit.md describes.
-OVER_THE_LIMIT = {("rainfusion", "heavy-tailed tokens", 3)}
-MISREPORTED = {
-    ("adaptive", "heavy-tailed queries", 1),
-    ("adaptive", "heavy-tailed tokens", 0),
-    ("rainfusion", "heavy-tailed tokens", 0),
-    *(("rainfusion", "heavy-tailed keys", seed) for seed in (0, 1, 3)),
-}
+QUICK = ("sink with 100 free rows", "heavy-tailed keys", "heavy-tailed tokens")
+
+
+@functools.lru_cache(maxsize=len(QUICK))
+def drawn(case, seed):
+    torch.manual_seed(seed)
+    qkv = CASES[case]()
+    return qkv, F.scaled_dot_product_attention(*qkv).double()
+
+
+def every_case(seeds):
+    cases = [(case, seed) for seed in range(seeds) for case in CASES]
+    quick = [(case, 0) for case in QUICK]
+    params = [pytest.param(*each, marks=() if each in quick else pytest.mark.full) for each in cases]
+    return pytest.mark.parametrize(("case", "seed"), params)
 
 
 def run(q, k, v, preset="balanced", **keys):
@@ -73,23 +79,46 @@ def assert_holds(out, dense, report, limit=0.1):
         assert true < limit / 5 or 1 / 1.5 < reported / true < 1.5
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("method", ["adaptive", pytest.param("rainfusion", marks=pytest.mark.full)])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2, 3))])
-def test_the_limit_holds_and_the_report_is_near_the_truth(case, method, seed, request):
-    torch.manual_seed(seed)
-    out, dense, report = run(*CASES[case](), method=method)
-    known_miss = pytest.mark.xfail(reason="a handful of rows hold what error is left, and none is drawn")
-    if (method, case, seed) in OVER_THE_LIMIT:
-        request.applymarker(known_miss)
-    assert oracle.head_errors(out, dense).max() <= 0.11
-    if (method, case, seed) in MISREPORTED:
-        request.applymarker(known_miss)
-    assert_holds(out, dense, report)
+@every_case(seeds=4)
+def test_the_limit_holds_and_the_report_is_near_the_truth(case, seed):
+    qkv, dense = drawn(case, seed)
+    for method in ("adaptive", "rainfusion"):
+        attention = SparseAttention("balanced", method=method)
+        assert_holds(attention(*qkv, grid=GRID, layer=0), dense, attention.report())
+
+
+@every_case(seeds=2)
+def test_the_limit_holds_on_the_plan_of_an_unlike_guidance_branch(case, seed):
+    qkv, dense = drawn(case, seed)
+    attention = SparseAttention("balanced", dense_first_steps=0, method="adaptive", options={"reuse_steps": 4})
+    attention.set_step(0, 50)
+    torch.manual_seed(100 + seed)
+    attention(*calm_scene(), grid=GRID, layer=0)
+    assert oracle.head_errors(attention(*qkv, grid=GRID, layer=0), dense).max() <= 0.11
+    assert attention._engine.activity["sparse", "adaptive", 0.8, 0.1, False] == 1
+
+
+@pytest.mark.parametrize("dense_first_steps", [0, 1])
+def test_8_bit_rounding_is_inside_the_limit_of_sparse_and_dense_calls(dense_first_steps):
+    torch.manual_seed(0)
+    q, k, v = oracle.clustered_qkv(tokens=512, spread=0.5)
+    k[:, 1, ::100] *= 20  # These take all the range of INT8.
+    real, errors = torch.arange(512)[None] < 490, {}
+    dense = oracle.attention(q, k, v, real[:, None, None])[0]
+    keys = {"precision": "8bit", "backend": "reference", "min_tokens": 0, "dense_first_steps": dense_first_steps}
+    for limit in (None, 0.01):
+        attention = SparseAttention(
+            {**keys, "sparsity": 0, "max_error": 0.9, "rules": [{"layers": 0, "max_error": limit}]}
+        )
+        attention.set_step(0, 4)
+        out = attention(q, k, v, grid=(16, 32), layer=0, key_mask=real)
+        errors[limit] = oracle.head_errors(out[:, :, :490], dense[:, :, :490]).max()
+        assert attention.report().sparse_calls == 1 - dense_first_steps
+    assert errors[0.01] <= 1.1 * 0.01 < errors[None] / 2
 
 
 @pytest.mark.parametrize(("method", "side"), [("adaptive", 2), ("adaptive", 4), ("rainfusion", 2), ("window", 2)])
-def test_a_small_moving_subject_is_not_lost_in_a_calm_picture(method, side):
+def test_a_small_moving_subject_is_not_lost_in_a_calm_scene(method, side):
     torch.manual_seed(0)
     q, k, v = calm_scene()
     subject = torch.zeros(GRID, dtype=torch.bool)

@@ -95,19 +95,17 @@ def test_reuse_survives_other_padding_and_other_sizes(max_error):
     assert (attention.report().error or 0) < 1e-5
 
 
-def test_a_kept_budget_grows_when_the_check_finds_it_too_small():
+def test_a_kept_budget_that_is_too_small_is_made_up_for_in_rows_and_grows():
     attention = SparseAttention({"min_tokens": 0, "sparsity": 0.9, "max_error": 0.05, "options": {"reuse_steps": 9}})
-    errors, estimates = [], []
-    attention._engine.listener = lambda call: estimates.append(call.plan.error)
-    q, k, v = oracle.clustered_qkv(tokens=1024, spread=0.7)
+    plans, (q, k, v) = [], oracle.clustered_qkv(tokens=1024, spread=0.7)
+    attention._engine.listener = lambda call: plans.append(call.plan)
+    dense = oracle.attention(q, k, v)[0]
     for step in range(8):
         attention.set_step(step, 10)
-        errors.append(oracle.head_errors(attention(q, k, v, grid=GRID, layer=0), oracle.attention(q, k, v)[0]))
-        if step == 0:  # Priorities fall with the values, though the relative error does not.
-            v = v / 20
-    assert errors[1].min() > 0.06
-    torch.testing.assert_close(estimates[1].double(), errors[1], rtol=0.5, atol=0)
-    assert errors[-1].max() < 1.25 * 0.05
+        unit = 0.05 if step else 1  # Priorities fall with the values, though the relative error does not.
+        assert oracle.head_errors(attention(q, k, v * unit, grid=GRID, layer=0), dense * unit).max() < 1.1 * 0.05
+    assert plans[1].added_rows.min() > 2 * plans[-1].added_rows.max()
+    assert plans[1].block_mask.sum() < plans[-1].block_mask.sum()
 
 
 def test_a_sample_goes_dense_whatever_else_is_in_its_batch(as_on_an_accelerator):

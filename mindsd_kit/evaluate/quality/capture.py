@@ -19,7 +19,7 @@ from mindsd_kit.layout import TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.engine import SparseCall
 from mindsd_kit.sparse.methods.table import plan_blocks
-from mindsd_kit.sparse.planning.error_limit import check_output
+from mindsd_kit.sparse.planning.completion import execute_within
 
 _STEPS, _LAYERS, _HEADS = 3, 4, 2  # taken from each generation
 
@@ -63,13 +63,14 @@ class Capture:
         ours, dense = (x[0][:, real].float() for x in (out, self.dense))
         return (ours - dense).square().sum(dim=2) / dense.square().sum(dim=2).mean(dim=1, keepdim=True)
 
-    def judge(self, plan: BlockPlan) -> tuple[list[float], list[float], list[float]]:
-        """For each head: ‖O − O_dense‖ / ‖O_dense‖; the same on its worst thousandth of the rows; and any estimate."""
-        out, plan = check_output(Route(), self.q, self.k, self.v, self.attend(plan), plan, self.scale, 1)
+    def judge(self, plan: BlockPlan, limit: float | None = None) -> tuple[list[float], ...]:
+        """By head: the relative error, that of its worst thousandth of the rows, and any estimate. Then the work."""
+        grid = self.layout.first_grid()[1]
+        out, plan = execute_within(limit, self.q, self.k, self.v, plan, self.scale, "auto", Route(), grid)
         rows = self.row_errors(out)
         worst = rows.topk(math.ceil(rows.shape[1] / 1000)).values
         errors, tails = (x.mean(dim=1).sqrt().tolist() for x in (rows, worst))
-        return errors, tails, [] if plan.error is None else plan.error[0].tolist()
+        return errors, tails, [] if plan.error is None else plan.error[0].tolist(), [self.work(plan)]
 
     def errors(self, plan: BlockPlan) -> list[float]:
         return self.judge(plan)[0]

@@ -27,7 +27,7 @@ class Held:
 
 @dataclass(frozen=True)
 class EightBits:
-    """Errors are means over the heads, but for `worst`."""
+    """Errors are means over the heads, but for the worst."""
 
     alone: float  # with every block kept
     worst: float
@@ -35,6 +35,8 @@ class EightBits:
     error_at_full: float  # under that limit; then with the same plan in 8 bits
     error: float
     estimate: float
+    work: float
+    worst_limited: float
 
 
 def measure(captures: Sequence[Capture], limit: float) -> Held:
@@ -42,17 +44,17 @@ def measure(captures: Sequence[Capture], limit: float) -> Held:
         return statistics.fmean(error <= SLACK * limit for error in errors)
 
     plans = [capture.plan("adaptive", 1, max_error=limit) for capture in captures]
-    errors, tails, estimates = _by_head(captures, plans)
+    errors, tails, estimates, work = _by_head(captures, plans, limit)
 
     low, high, uniform_work = 0.0, 1.0, 1.0
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
-        uniform = [capture.plan("adaptive", middle) for capture in captures]
-        if within(_by_head(captures, uniform)[0]) >= HEADS_WANTED:
-            low, uniform_work = middle, _work(captures, uniform)
+        uniform = _by_head(captures, [capture.plan("adaptive", middle) for capture in captures])
+        if within(uniform[0]) >= HEADS_WANTED:
+            low, uniform_work = middle, statistics.fmean(uniform[3])
         else:
             high = middle
-    means = statistics.fmean(errors), statistics.fmean(estimates), _work(captures, plans)
+    means = statistics.fmean(errors), statistics.fmean(estimates), statistics.fmean(work)
     return Held(limit, within(errors), *means, low, uniform_work, max(errors), statistics.fmean(tails))
 
 
@@ -62,16 +64,12 @@ def measure_eight_bits(captures: Sequence[Capture], limit: float = LIMITS[0]) ->
 
     alone = _by_head(captures, rounded([capture.plan("dense", 0) for capture in captures]))[0]
     plans = [capture.plan("adaptive", 1, max_error=limit) for capture in captures]
-    errors, _, estimates = _by_head(captures, rounded(plans))
-    limited = map(statistics.fmean, (_by_head(captures, plans)[0], errors, estimates))
-    return EightBits(statistics.fmean(alone), max(alone), limit, *limited)
+    errors, _, estimates, work = _by_head(captures, rounded(plans), limit)
+    limited = map(statistics.fmean, (_by_head(captures, plans, limit)[0], errors, estimates, work))
+    return EightBits(statistics.fmean(alone), max(alone), limit, *limited, max(errors))
 
 
-def _by_head(captures: Sequence[Capture], plans: Sequence[BlockPlan]) -> list[list[float]]:
-    """Errors, tails and estimates."""
-    results = [capture.judge(plan) for capture, plan in zip(captures, plans, strict=True)]
+def _by_head(captures: Sequence[Capture], plans: Sequence[BlockPlan], limit: float | None = None) -> list[list[float]]:
+    """Errors, tails, estimates and work."""
+    results = [capture.judge(plan, limit) for capture, plan in zip(captures, plans, strict=True)]
     return [[value for values in column for value in values] for column in zip(*results, strict=True)]
-
-
-def _work(captures: Sequence[Capture], plans: Sequence[BlockPlan]) -> float:
-    return statistics.fmean(map(Capture.work, captures, plans))

@@ -59,5 +59,6 @@ def _eight_bits(result: EightBits) -> str:
     return (
         f"8 bits alone err by {result.alone:.3f}, and by {result.worst:.3f} in the worst head. Under max_error "
         f"{result.max_error:g}\nthey raise the error from {result.error_at_full:.3f} to {result.error:.3f}, "
-        f"which is estimated as {result.estimate:.3f}."
+        f"which is estimated as {result.estimate:.3f}.\nThe worst head is then at "
+        f"{result.worst_limited / result.max_error:.2f}× the limit, and the work is {result.work:.1%}."
     )

@@ -23,13 +23,19 @@ def _traits(device: torch.device | None, dtype: torch.dtype | None, tokens: floa
     return None if precision == "8bit" else Traits((128, BLOCK))
 
 
-def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:
+def input_limit(q: torch.Tensor, v: torch.Tensor) -> str | None:
     if reason := vendor.why_unusable(KERNEL, q, vendor.HALF_TYPES, since="2.9.0.post9", cann="9.0"):
+        return reason
+    if q.shape[3] not in (64, 128) or v.shape[3] != q.shape[3]:
+        return f"{KERNEL} takes one head size, 64 or 128, not {q.shape[3]} for keys and {v.shape[3]} for values"
+    return None
+
+
+def _refusal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: BlockPlan, *_: object) -> str | None:
+    if reason := input_limit(q, v):
         return reason
     if plan.precision != "full":
         return f"{KERNEL} has no {plan.precision} form"
-    if q.shape[3] not in (64, 128) or v.shape[3] != q.shape[3]:
-        return f"{KERNEL} takes one head size, 64 or 128, not {q.shape[3]} for keys and {v.shape[3]} for values"
     if plan.block_mask.shape[3] > 1 and plan.block_size[1] % BLOCK:
         return f"{KERNEL} takes key blocks in multiples of {BLOCK}, not {plan.block_size[1]}"
     return None

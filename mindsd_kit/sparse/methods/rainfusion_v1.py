@@ -23,7 +23,7 @@ _WHOLE = 2**31  # a window side that covers any grid
 
 def plan(request: Request, options: RainFusionV1Options) -> BlockPlan:
     start, (frames, height, width) = request.layout.first_grid()
-    # A band would hide reference images, which come after the picture, from most of it.
+    # A band would hide reference images, which come after the video's tokens, from most of those.
     references = torch.arange(request.layout.length, device=request.q.device) >= start + frames * height * width
 
     def arranged(grid_order: GridOrder, argument: Hashable) -> Arrangement:

@@ -27,7 +27,7 @@ def in_blocks(flags: torch.Tensor, block: int) -> torch.Tensor:
 def add_blocks(
     request: Request, plan: BlockPlan, scores: torch.Tensor, share: Fraction, threshold: torch.Tensor | None = None
 ) -> BlockPlan:
-    """The plan with the best `share` of each row's other blocks, and with those that reach their head's threshold."""
+    """The plan with the best `share` of each row's other blocks, and with those that reach its threshold."""
     mask = request.run(SELECT, scores, plan.block_mask, plan.key_lengths, plan.block_size[1], share, threshold)
     return replace(plan, block_mask=mask)
 

@@ -18,23 +18,13 @@ class Ladder:
         self._ranked = torch.where(skipped, priority, -1).sort(dim=1, descending=True).values
         self._count = skipped.sum(dim=1, keepdim=True)
         # The total work grows by the same factor from each level to the next.
-        self._growth = 1 / min(max(kept_share, 0.03), 0.9)
-        steps = self._growth ** torch.linspace(0, 1, LEVELS, device=priority.device, dtype=torch.float32)
+        growth = 1 / min(max(kept_share, 0.03), 0.9)
+        steps = growth ** torch.linspace(0, 1, LEVELS, device=priority.device, dtype=torch.float32)
         self.shares = ((steps - steps[0]) / (steps[-1] - steps[0])).expand(len(priority), -1)
-
-    def level_of(self, share: float) -> int:
-        """The first that admits this share."""
-        return math.ceil(math.log1p(share * (self._growth - 1)) / math.log(self._growth) * (LEVELS - 1))
 
     def threshold(self, shares: torch.Tensor) -> torch.Tensor:
         index = ((shares * self._count).ceil().long() - 1).clamp(0, self._ranked.shape[1] - 1)
         return self._ranked.gather(1, index).masked_fill(shares <= 0, math.inf).masked_fill(shares >= _ALL, -math.inf)
-
-    def remaining(self, thresholds: torch.Tensor) -> torch.Tensor:
-        """For `[heads, levels]` thresholds, the share of the skipped priority that stays below each."""
-        ranked = self._ranked.clamp(min=0)[:, None]
-        below = (ranked * (ranked < thresholds[..., None])).sum(dim=2)
-        return below / below[:, :1].clamp(min=1e-30)
 
     def first_within(self, limit: float, bound: torch.Tensor) -> torch.Tensor:
         """`[heads, 1]`: the threshold at which `bound`, `[heads, levels]`, falls to the limit for good."""

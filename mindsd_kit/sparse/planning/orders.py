@@ -55,16 +55,16 @@ def static_order(
     device: torch.device,
 ) -> StaticOrder:
     """Each grid in `grid_order(grid, argument)`, then the text. Text is protected, and so are exact frames."""
-    pictures, texts, start = [], [], 0
+    grids, texts, start = [], [], 0
     protected = torch.zeros(sum(span.length for span in spans), dtype=torch.bool, device="cpu")
     for span in spans:
         if span.grid is None:
             texts.append(torch.arange(start, start + span.length, device="cpu"))
             protected[start : start + span.length] = True
         else:
-            pictures.append(start + grid_order(span.grid, argument))
+            grids.append(start + grid_order(span.grid, argument))
             protected[start : start + span.length].view(span.grid[0], -1)[
                 list(span.exact_frames(protect_first_frame))
             ] = True
         start += span.length
-    return StaticOrder(*(x.to(device, non_blocking=True) for x in (torch.cat(pictures + texts), protected)))
+    return StaticOrder(*(x.to(device, non_blocking=True) for x in (torch.cat(grids + texts), protected)))

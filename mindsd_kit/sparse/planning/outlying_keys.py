@@ -22,4 +22,6 @@ def merged_outliers(request: Request, tokens: Arrangement, key_metric: torch.Ten
     shares = distances / distances.sum(dim=2, keepdim=True)
     far = shares * counts[:, None, None] > _FAR
     outlying = far & ((shares * far).sum(dim=2, keepdim=True) > _HEAVY_TAIL)
+    if k.is_cpu and not outlying.any():  # Only a CPU can look without waiting.
+        return k
     return torch.where(outlying[..., None], moments.means[:, :, :1].to(k.dtype), k)

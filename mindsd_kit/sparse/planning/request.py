@@ -1,4 +1,4 @@
-"""What every method is given."""
+"""The inputs of every method."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -9,7 +9,6 @@ import torch
 from mindsd_kit.kernels.dispatch import Route
 from mindsd_kit.kernels.ordering import floor_divide
 from mindsd_kit.layout import TokenLayout
-from mindsd_kit.plan import Budget
 
 Count = TypeVar("Count", int, torch.Tensor)
 
@@ -18,7 +17,7 @@ class Earlier(NamedTuple):
     """What an earlier call on the same grid made, for a later one to use instead of making it again."""
 
     orders: tuple[torch.Tensor, torch.Tensor] | None = None  # of queries and keys, by content
-    budget: Budget | None = None
+    thresholds: torch.Tensor | None = None  # as the plan's
     key_metric: torch.Tensor | None = None  # the one that made the order of the keys
 
 

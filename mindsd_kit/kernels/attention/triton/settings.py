@@ -17,7 +17,6 @@ LAUNCH_SETTINGS = 5  # of the portable kernel
 # Hopper and Ada cut a sum of FP8 products to 14 bits at every step, so a long one shrinks. The kernels have no
 # registers for a second sum, so a long list is shared out among several launches, which merge their results.
 FP8_RUN = 16_384  # keys
-_MOST_SPARSE_RUNS = 4  # Few of a sparse plan's lists are longer, and each run is a launch.
 _SMALLEST_PIECE = 32  # 8-bit products need this many keys
 
 
@@ -86,7 +85,4 @@ def hopper_tiling(k: torch.Tensor, plan: BlockPlan) -> Tiling:
 
 
 def run_count(k: torch.Tensor, plan: BlockPlan) -> int:
-    if plan.precision != "8bit" or not gpu.has_fp8(k.device):
-        return 1
-    runs = block_count(k.shape[2], FP8_RUN)
-    return runs if plan.block_size[1] >= k.shape[2] else min(runs, _MOST_SPARSE_RUNS)
+    return block_count(k.shape[2], FP8_RUN) if plan.precision == "8bit" and gpu.has_fp8(k.device) else 1

@@ -1,4 +1,4 @@
-"""A call's tokens in a plan's blocks, and their moments."""
+"""The block statistics of a call: the means and spreads of its queries, keys and values in a plan's blocks."""
 
 import functools
 from dataclasses import dataclass

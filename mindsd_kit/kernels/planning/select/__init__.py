@@ -2,7 +2,7 @@
 
 A row keeps its `fixed` blocks, which may be shared over the first three axes. Of the others, it keeps the best
 `share`, a Fraction, rounded up; ties go to the first, so the count is exact. It also keeps every block whose score
-reaches its head's `threshold`, which is None or `[B, N]`. Blocks past `lengths` are never kept.
+reaches its `threshold`, which is None or `[B, N, rows, 1]`. Blocks past `lengths` are never kept.
 """
 
 from fractions import Fraction
@@ -18,7 +18,7 @@ from mindsd_kit.kernels.planning.select import npu, reference
 
 def _example(draw: Sampler, size: str, has_threshold: bool) -> tuple[Any, ...]:
     scores, fixed = (draw.normal(2, 2, 5, 150) * 8).round(), draw.normal(2, 1, 5, 150) > 1
-    threshold = draw.normal(2, 2) * 8 if has_threshold else None
+    threshold = draw.normal(2, 2, 5, 1) * 8 if has_threshold else None
     return scores, fixed, torch.tensor([600, 333], device="cpu"), 4, Fraction(3, 10), threshold
 
 

@@ -28,7 +28,7 @@ def select(
     if threshold is None:
         mask = fixed.expand_as(scores).clone(memory_format=torch.contiguous_format)
     else:
-        mask = (scores >= threshold[..., None, None]).logical_or_(fixed)
+        mask = (scores >= threshold).logical_or_(fixed)
     if share:
         ranked = scores.masked_fill_(choice.taken, -math.inf).sort(dim=3, descending=True, stable=True).indices
         # Ranks past a row's budget name its best block again. If it has none to choose, that is fixed or padding.

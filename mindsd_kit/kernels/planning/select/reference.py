@@ -24,7 +24,7 @@ def select(
         if share:
             mask = mask | _best(scores, ~mask if real is None else ~mask & real, share)
         if threshold is not None:
-            mask = mask | (scores >= threshold[..., None, None])
+            mask = mask | (scores >= threshold)
         return (mask if real is None else mask & real).expand_as(scores)
 
     return in_parts(of_part, (scores, fixed, lengths, threshold), scores.shape[1], 4 * math.prod(scores.shape[2:]))

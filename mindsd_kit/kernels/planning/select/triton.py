@@ -69,7 +69,7 @@ def _select(
         tied = (ranks == lowest[:, None]).to(tl.int32)
         kept |= (ranks > lowest[:, None]) | ((tied != 0) & (tl.cumsum(tied, 1) <= ties_left[:, None]))
         if Threshold is not None:
-            kept |= scores >= tl.load(Threshold + sample * tl.num_programs(1) + head)
+            kept |= scores >= tl.load(Threshold + at // blocks)
         columns = first + tl.arange(0, _LANES)[None, :]
         tl.store(Mask + at + columns, (kept & (columns < real_blocks)).to(tl.uint8), mask=columns < blocks)
         ties_left -= tl.sum(tied, 1)
