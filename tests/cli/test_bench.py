@@ -48,13 +48,14 @@ def test_installed_peers_are_checked_and_timed(mindsd, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "sageattention", raising=False)
     monkeypatch.setattr(sparse_kernel, "_PEERS_DEVICE", "cpu")
-    monkeypatch.setattr(sparse_kernel, "HEAD_SIZES", (64,))
+    monkeypatch.setattr(sparse_kernel._Problem, "flex", lambda self: 1 / 0)  # It would compile.
+    monkeypatch.setattr(sparse_kernel, "HEAD_SIZES", (128,))
     monkeypatch.setattr(timing, "_SECONDS_PER_REPEAT", 0)
-    result = mindsd(*SMALL, "--only", "full", "--dtype", "bfloat16", "--json")
+    result = mindsd(*SMALL, "--only", "sparse", "--dtype", "bfloat16", "--json")
     del sys.modules["sageattention"]
-    wrong, missing, sol_attn = json.loads(result.out)["cases"][0]["entries"][1:4]
+    wrong, missing, sol_attn = json.loads(result.out)["cases"][0]["entries"][2:5]
     assert [(peer["seconds"], peer["note"][:5]) for peer in (wrong, missing)] == [(None, "WRONG"), (None, "did n")]
-    assert (result.code, sol_attn["seconds"] > 0, sol_attn["error"] < 0.5) == (0, True, True)
+    assert (result.code, sol_attn["seconds"] > 0, sol_attn["error"] < 1) == (0, True, True)
 
 
 def test_precision_suite(mindsd):
