@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import random
 import statistics
 from typing import Annotated, Any
 
@@ -41,10 +42,11 @@ def main(
         copies = {name: copy.deepcopy(stock) for name in configs}
         handles = {name: patch(copies[name], **config) for name, config in configs.items()}
         times: dict[str, list[float]] = {name: [] for name in ("stock", *configs)}
+        contenders, shuffler = [("stock", stock), *copies.items()], random.Random(0)
         with without_warnings():
             while sum(map(sum, times.values())) < seconds:
                 for step in range(steps):
-                    for name, module in {"stock": stock, **copies}.items():
+                    for name, module in shuffler.sample(contenders, len(contenders)):
                         if name in handles:
                             handles[name].set_step(step, steps)
                         times[name].append(timed(place, functools.partial(module, **inputs)))

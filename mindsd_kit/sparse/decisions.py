@@ -1,5 +1,6 @@
 """What the device's profile has decided for one generation. It holds to its end, and on all ranks."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +12,7 @@ from mindsd_kit.kernels.dense import sdpa_path
 from mindsd_kit.kernels.dense.execute import Takeover, choose_takeover
 from mindsd_kit.kernels.profile.records import SHORTEST, CallClass, DensePath
 from mindsd_kit.sparse.payoff import Verdict, judge
-from mindsd_kit.sparse.schedule import Settings
+from mindsd_kit.sparse.schedule import Layer, Settings
 
 Decision = TypeVar("Decision")
 
@@ -28,6 +29,17 @@ class Decisions:
         self.may_go_dense = config.min_tokens == config.backend == "auto"  # What the user wrote is never overruled.
         self.ranks: Ranks | None = None  # that share the passes, and so make the same calls
         self._made: dict[Hashable, Any] = {}
+        self._asked: Hashable = None
+        self._dense: set[Hashable] = set()
+
+    def is_known_dense(self, layer: Layer, tokens: float, settings: Settings) -> bool:
+        """Before Q is known, whether such a call has been measured to lose. It then need not be intercepted at all."""
+        self._asked = layer.model, tokens, repr(settings)
+        return self._asked in self._dense and tokens < math.inf
+
+    def remember_dense(self) -> None:
+        """Of the call that `is_known_dense` was last asked about."""
+        self._dense.add(self._asked)
 
     def is_timed(self, device: torch.device) -> bool:
         return self.may_go_dense and self._once(device, SHORTEST, lambda: profile.has_timings(device))

@@ -126,6 +126,8 @@ class Engine:
             self._count_too_short(layer, int(tokens), needed)
         elif key := schedule.dense_key(self.config, layer, self.step):
             self._count_dense(layer, key)
+        elif self.decisions.is_known_dense(layer, tokens, settings):
+            self._count_dense(layer, DENSE_IS_FASTER)
         else:
             return settings
         return None
@@ -160,6 +162,7 @@ class Engine:
             self._count_too_short(layer, layout.length, needed)
             return None
         if pays is False:
+            self.decisions.remember_dense()
             self._count_dense(layer, DENSE_IS_FASTER)
             return None
         launch, settings = verdict.launch * (precision == verdict.precision), verdict.applied_to(settings)

@@ -19,7 +19,8 @@ from mindsd_kit.sparse.schedule import Layer, Settings, Step
 from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
 
 _POOLED_WORK = 0.03  # of the pooled keys that stand in for skipped blocks
-# What an error limit is expected to add to the work. A layer that needs more goes dense once that is known.
+# An error limit of 0.1 is expected to add this to the work, and a tighter one more in proportion. A layer that needs
+# still more goes dense once that is known.
 _LIMIT_WORK, _LIMIT_WORK_IN_WINDOWS = 0.1, 0.3
 _LEAST_SHRINK = 0.6  # Planning's share falls with the length, but parts of it are quadratic too.
 
@@ -80,7 +81,8 @@ def in_window_order(settings: Settings) -> Settings:
 def expected_work(settings: Settings) -> float:
     """As a share of dense attention's."""
     by_limit = _LIMIT_WORK_IN_WINDOWS if settings.options.get("order") == "window" else _LIMIT_WORK
-    return min(1 - settings.sparsity + _POOLED_WORK + (0 if settings.max_error is None else by_limit), 1)
+    added = 0 if settings.max_error is None else by_limit * 0.1 / max(settings.max_error, 0.025)
+    return min(1 - settings.sparsity + _POOLED_WORK + added, 1)
 
 
 def planning_timing(call: CallClass, kernel: KernelTiming, precision: str, settings: Settings) -> PlanningTiming | None:

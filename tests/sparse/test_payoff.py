@@ -5,6 +5,7 @@ import json
 import random
 import threading
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -80,6 +81,14 @@ def test_a_fast_peer_a_slow_host_or_a_slow_kernel_means_dense(machine, change, c
 def test_what_the_user_wrote_is_not_overruled(machine, written):
     machine.kernel = 0.8
     assert run(**written)[0].sparse_calls == 1
+
+
+def test_only_the_first_call_that_loses_is_intercepted(machine):
+    machine.kernel, attention = 1.0, SparseAttention("rainfusion")
+    with mock.patch.object(attention._engine, "attend", wraps=attention._engine.attend) as attend:
+        for layer in range(3):
+            attention(*QKV, grid=GRID, layer=layer)
+    assert (attend.call_count, attention.report().dense_calls) == (1, {DENSE_IS_FASTER: 3})
 
 
 def test_a_longer_min_tokens_holds_where_sparse_attention_would_pay(machine):
