@@ -51,9 +51,8 @@ def main(
                             handles[name].set_step(step, steps)
                         times[name].append(timed(place, functools.partial(module, **inputs)))
             reports = {name: handle.report() for name, handle in handles.items()}
-        mean = {
-            name: statistics.mean(statistics.median(each[step::steps]) for step in range(steps))
-            for name, each in times.items()
+        mean = {  # A busy neighbour only adds time, so each step counts with its best.
+            name: statistics.mean(min(each[step::steps]) for step in range(steps)) for name, each in times.items()
         }
         for preset in _PRESETS:
             forced = mean[f"{preset}, forced"]

@@ -19,9 +19,9 @@ from mindsd_kit.sparse.schedule import Layer, Settings, Step
 from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
 
 _POOLED_WORK = 0.03  # of the pooled keys that stand in for skipped blocks
-# An error limit of 0.1 is expected to add this to the work, and a tighter one more in proportion. A layer that needs
-# still more goes dense once that is known.
-_LIMIT_WORK, _LIMIT_WORK_IN_WINDOWS = 0.1, 0.3
+# What an error limit is expected to add to the work: at 0.1, and in proportion at others; and in the window order,
+# which errs about three times as much. A layer that needs still more goes dense once that is known.
+_LIMIT_WORK, _LIMIT_WORK_IN_WINDOWS = 0.1, 0.5
 _LEAST_SHRINK = 0.6  # Planning's share falls with the length, but parts of it are quadratic too.
 
 
@@ -80,8 +80,12 @@ def in_window_order(settings: Settings) -> Settings:
 
 def expected_work(settings: Settings) -> float:
     """As a share of dense attention's."""
-    by_limit = _LIMIT_WORK_IN_WINDOWS if settings.options.get("order") == "window" else _LIMIT_WORK
-    added = 0 if settings.max_error is None else by_limit * 0.1 / max(settings.max_error, 0.025)
+    if settings.max_error is None:
+        added = 0.0
+    elif settings.options.get("order") == "window":
+        added = _LIMIT_WORK_IN_WINDOWS
+    else:
+        added = _LIMIT_WORK * 0.1 / max(settings.max_error, 0.025)
     return min(1 - settings.sparsity + _POOLED_WORK + added, 1)
 
 
