@@ -39,7 +39,7 @@ def main(
         for preset in _PRESETS:
             configs[preset] = {"config": preset, **_ALL_SPARSE}
             configs[f"{preset}, forced"] = {**configs[preset], "min_tokens": 0}
-        copies = {name: copy.deepcopy(stock) for name in configs}
+        copies = {name: copy.deepcopy(stock, {id(x): x for x in stock.parameters()}) for name in configs}
         handles = {name: patch(copies[name], **config) for name, config in configs.items()}
         times: dict[str, list[float]] = {name: [] for name in ("stock", *configs)}
         contenders, shuffler = [("stock", stock), *copies.items()], random.Random(0)

@@ -22,6 +22,7 @@ _POOLED_WORK = 0.03  # of the pooled keys that stand in for skipped blocks
 # What an error limit is expected to add to the work: at 0.1, and in proportion at others; and in the window order,
 # which errs about three times as much. A layer that needs still more goes dense once that is known.
 _LIMIT_WORK, _LIMIT_WORK_IN_WINDOWS = 0.1, 0.5
+_WORTH_A_TRY = 0.85  # of the dense time. Under a limit the work is a guess, and a wrong one costs a slow call.
 _LEAST_SHRINK = 0.6  # Planning's share falls with the length, but parts of it are quadratic too.
 
 
@@ -54,7 +55,8 @@ def judge(
         planning = planning_timing(call, kernel, precision, verdict.applied_to(settings))
         fixed = 0 if planning is None else (planning.anew + (period - 1) * planning.kept) / period
         cost = cost_of(kernel, fixed, tokens, dense_share)
-        pays = cost.at(expected_work(verdict.applied_to(settings))) <= NEAR_TIE
+        most = NEAR_TIE if settings.max_error is None else _WORTH_A_TRY
+        pays = cost.at(expected_work(verdict.applied_to(settings))) <= most
         return verdict._replace(cost=cost, pays=None if pays and planning is None else pays)
 
     verdict = in_order(False)
