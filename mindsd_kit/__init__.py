@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mindsd_kit.evaluate.tune.tuning import tune
     from mindsd_kit.generation.session import Session
     from mindsd_kit.layers.attention_module import SparseAttention
+    from mindsd_kit.loading.memory.api import place
     from mindsd_kit.patching import patch, unpatch
     from mindsd_kit.quantization import quantize
     from mindsd_kit.sparse.report import Report
@@ -29,6 +30,7 @@ __all__ = [
     "layers",
     "load_config",
     "patch",
+    "place",
     "quantize",
     "tune",
     "unpatch",
@@ -42,6 +44,7 @@ _HOMES = {
     "Session": "generation.session",
     "SparseAttention": "layers.attention_module",
     "patch": "patching",
+    "place": "loading.memory.api",
     "quantize": "quantization",
     "unpatch": "patching",
     "compare": "evaluate.compare.comparing",

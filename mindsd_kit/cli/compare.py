@@ -51,9 +51,8 @@ def compare(
         for each_config in configs.values():
             session.resolved.check_config(each_config)
         call = session.prepare(request)
-        results = run_comparison(
-            load_runner(session, [request]), configs, {**call.arguments, "seed": request.seed}, say
-        )
+        runner, arguments = load_runner(session, [request]), {**call.arguments, "seed": request.seed}
+        results = session.retrying(lambda: run_comparison(runner, configs, arguments, say))
 
     result = results if results[1:] else results[0]
     output = output or outputs.unused_name(".html")

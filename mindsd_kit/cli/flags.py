@@ -47,10 +47,11 @@ _MODEL_FLAGS = {
     "device": Option(help="auto, cpu, cuda, cuda:1, npu, mps, ..."),
     "dtype": Option(help="auto, float32, float16 or bfloat16. auto is float32 on a CPU, else a half type."),
     "quantize": Option(metavar="fp8|int8", help="Run the blocks' linear layers in 8 bits."),
-    "offload": Option("--offload", help="Keep idle components in CPU memory."),
+    "memory": Option(metavar="SIZE", help="The most to take on the device, such as 24GB. Default: what is free."),
+    "offload": Option("--offload", help="Keep idle components in CPU memory, in place of the memory plan."),
     "vae_tiling": Option("--vae-tiling/--no-vae-tiling", help="Decode in tiles. Default: where the model needs it."),
 }
-_FLAG_TYPES = {"pipeline": str | None, "transformer": list[str] | None, "lora": list[str] | None}
+_FLAG_TYPES = {"pipeline": str | None, "memory": str | None, "transformer": list[str] | None, "lora": list[str] | None}
 _REQUEST_FLAGS = {
     "prompt": (str, Option(help="What to show. Optional for the demo, and with --image.")),
     "negative_prompt": (str, Option(help="What guidance steers away from.")),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mindsd_kit.config import load_config
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.evaluate.runner import Runner, refuse_several_processes
 from mindsd_kit.generation.request import Request
@@ -16,6 +17,7 @@ def load_runner(session: Session, requests: Sequence[Request]) -> Runner:
         raise ArgumentError(
             "the rows need different LoRAs, guiders or pipelines, and one pipeline is measured; split the file"
         )
+    session.planned_for = load_config("balanced")
     pipeline = session.load(requests)
     unpatch(pipeline)  # The runner patches it with each config in turn.
     if hasattr(pipeline, "set_progress_bar_config"):

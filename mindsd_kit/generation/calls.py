@@ -15,6 +15,7 @@ from mindsd_kit.generation.extras import Extras, Frames
 from mindsd_kit.generation.io import media
 from mindsd_kit.generation.request import INPUTS, Request
 from mindsd_kit.loading import skeleton
+from mindsd_kit.loading.memory.workload import Workload
 from mindsd_kit.loading.pipelines import Parameters, is_modular, sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
 from mindsd_kit.loading.spec import flag_of
@@ -79,6 +80,25 @@ class Caller:
         return self._extras_of_flags(request.arg)
 
     def check(self, request: Request) -> None:
+        self._check_taken(request)
+        self._check_needed(request)
+        self._check_values(request)
+        self._warn_of_unused_negative_prompt(request)
+        if request.arg != self._tried:  # Rows share their --arg, so the pipeline itself is asked about one only.
+            self._check_arg(request)
+
+    def outline(self, request: Request) -> Call:
+        """The call of a request that may still lack its prompt and its image."""
+        self._check_taken(request)
+        self._check_values(request)
+        return self._call(request)
+
+    def workload(self, call: Call) -> Workload:
+        return Workload.of(
+            self._resolved.checkpoint.pipeline if self._is_modular else self.pipeline_class, call.arguments
+        )
+
+    def _check_taken(self, request: Request) -> None:
         if self._parameters.keys() & {"audio_length_in_s", "audio_end_in_s"}:
             raise ArgumentError(f"{self.name} makes only sound; choose a --model that makes images or videos")
         for setting, argument in self._names.items():
@@ -90,11 +110,6 @@ class Caller:
             raise ArgumentError(f"--fps {request.fps:g}: {self.name} makes images, not videos; leave it out")
         if request.image is not None and "image" in self.extras(request).values:
             raise ArgumentError("image is given twice; put every image in the list of --arg image")
-        self._check_needed(request)
-        self._check_values(request)
-        self._warn_of_unused_negative_prompt(request)
-        if request.arg != self._tried:  # Rows share their --arg, so the pipeline itself is asked about one only.
-            self._check_arg(request)
 
     def prepare(self, request: Request) -> Call:
         """Reads the request's images and video, and lets the pipeline's own check see the arguments."""

@@ -15,7 +15,7 @@ from mindsd_kit.loading.devices import out_of_memory_explained
 from mindsd_kit.models import is_denoiser
 from mindsd_kit.patching import upstream
 
-_WITH_LESS_MEMORY = "try --vae-tiling, --offload, or a smaller --height, --width or --frames"
+_WITH_LESS_MEMORY = "try --vae-tiling, a lower --memory, or a smaller --height, --width or --frames"
 
 
 def run(pipeline: Any, arguments: dict[str, Any], seed: int) -> tuple[np.ndarray, Sound | None]:

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from mindsd_kit.loading import loras, ranks
 from mindsd_kit.loading.devices import free_memory
 from mindsd_kit.loading.load import LoadedModel, Variant, load
 from mindsd_kit.loading.lora_spec import Lora
+from mindsd_kit.loading.memory.workload import Workload
 from mindsd_kit.loading.resolve import resolve
 from mindsd_kit.patching import watching
 from mindsd_kit.patching.api import Handle, patch
@@ -33,6 +34,7 @@ logger = logging.getLogger("mindsd_kit.notes")
 
 Writer = Callable[[Clip], object]  # It is called on another thread, and reads the clip's frames once.
 _MOST_AHEAD = 64
+T = TypeVar("T")
 
 
 class Session:
@@ -53,6 +55,7 @@ class Session:
             logger.info("Attention stays dense, since the model is of no known family. --config turbo can skip steps")
             self.config = load_config("dense", **overrides)
         self.resolved.check_config(self.config)
+        self.planned_for = self.config  # the config whose needs the memory plan leaves room for
         self._callers: dict[type, Caller] = {}
         self._fitting_loras: set[Lora] = set(self.resolved.loras)
         self._loaded: tuple[LoadedModel, Handle] | None = None
@@ -86,7 +89,7 @@ class Session:
             call = self.prepare(request)
             loaded, handle = self._load([request])
             try:
-                return self._run(request, call, loaded, handle, write, on_step)
+                return loaded.retrying(lambda: self._run(request, call, loaded, handle, write, on_step))
             except BaseException:
                 free_memory(loaded.pipeline)
                 raise
@@ -120,6 +123,10 @@ class Session:
         """Loads the weights now, and returns the patched pipeline. `requests` are those that will follow, if known."""
         with self._in_use():
             return self._load(requests)[0].pipeline
+
+    def retrying(self, run: Callable[[], T]) -> T:
+        """For code that calls the loaded pipeline itself. After running out of memory, `run` runs once more."""
+        return run() if self._loaded is None else self._loaded[0].retrying(run)
 
     def close(self) -> None:
         """Removes the patch and lets go of the weights."""
@@ -189,11 +196,20 @@ class Session:
         if self._loaded is None:
             first, *others = dict.fromkeys(map(self.variant, requests or [Request()]))
             # Where requests differ, a LoRA that fails to load must fail only its own.
-            loaded = load(
-                self.resolved, Variant(first.pipeline_class, self.resolved.loras) if others else first, self.config
-            )
-            self._loaded = loaded, patch(loaded.pipeline, self.config)
+            variant = Variant(first.pipeline_class, self.resolved.loras) if others else first
+            loaded = load(self.resolved, variant, self._largest(requests), self.planned_for)
+            chosen = {"shard_weights": True} if loaded.is_sharded else {}  # The plan may have chosen that.
+            self._loaded = loaded, patch(loaded.pipeline, load_config(self.config, **chosen))
         return self._loaded
+
+    def _largest(self, requests: Sequence[Request]) -> Workload | None:
+        """The weights load where this workload needs them. Rows that differ only in their inputs count as one."""
+        kinds = {(each.height, each.width, each.frames, not each.image, not each.video): each for each in requests}
+        found = []
+        for request in kinds.values() or [Request()]:
+            with contextlib.suppress(ArgumentError):  # An image that cannot be read fails only its row, when that runs.
+                found.append((caller := self.caller(request)).workload(caller.outline(request)))
+        return max(found, key=lambda workload: workload.pixels, default=None)
 
     def _writer(self, request: Request, output: object, overwrite: bool, quality: int | None) -> Writer | None:
         if output is None and (overwrite or quality is not None):
@@ -219,6 +235,7 @@ class Session:
     ) -> Result:
         caller, sound = self.caller(request), None
         pipeline = loaded.switch_to(self.variant(request))
+        loaded.place_for(caller.workload(call))
         guidance = {"guidance": getattr(pipeline.guider, "guidance_scale", None)} if caller.uses_guider else {}
         settings = call.settings | guidance | model_settings(self.resolved)
 

@@ -1,20 +1,26 @@
 """`load`: reads the weights of a resolved spec, and places them."""
 
 import logging
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from mindsd_kit.config import Config
-from mindsd_kit.loading import loras, placing, weights
+from mindsd_kit.config import Config, load_config
+from mindsd_kit.loading import loras, placing, planning, ranks, weights
 from mindsd_kit.loading.lora_spec import Lora
+from mindsd_kit.loading.memory.placer import Placer, checked_plan
+from mindsd_kit.loading.memory.workload import Workload
 from mindsd_kit.loading.pipelines import sibling
 from mindsd_kit.loading.resolve import ResolvedSpec
 from mindsd_kit.models import family_of
+from mindsd_kit.parallel.checks import ranks_per_job
 from mindsd_kit.patching.features.sharded_weights import shard_pipeline
 from mindsd_kit.quantization import is_quantized, quantize
 
 logger = logging.getLogger("mindsd_kit.notes")
+
+T = TypeVar("T")
 
 
 class Variant(NamedTuple):
@@ -31,6 +37,8 @@ class LoadedModel:
     def __init__(self, resolved: ResolvedSpec, pipeline_class: type, pipeline: Any, dtype: torch.dtype) -> None:
         self.pipeline, self.device, self.dtype = pipeline, resolved.device, dtype
         self.loras: tuple[Lora, ...] | None = ()
+        self.placer: Placer | None = None  # None where the user or `--offload` has placed it
+        self.is_sharded = False
         self._spec = resolved.spec
         self._pipelines = {pipeline_class: pipeline}
         self._guiders = {name: part for name, part in pipeline.components.items() if name.startswith("guider") and part}
@@ -51,21 +59,50 @@ class LoadedModel:
             setattr(pipeline, name, guider if variant.guidance is None else guider.new(guidance_scale=variant.guidance))
         return pipeline
 
+    def place_for(self, workload: Workload) -> None:
+        if self.placer is not None:
+            self.placer.place_for(workload)
 
-def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config | None = None) -> LoadedModel:
-    """The model on its device, ready to patch. The default variant is the checkpoint's class with the spec's LoRAs."""
+    def retrying(self, run: Callable[[], T]) -> T:
+        """After running out of memory, `run` runs once more with fewer weights on the device."""
+        return run() if self.placer is None else self.placer.retrying(run)
+
+
+def load(
+    resolved: ResolvedSpec,
+    variant: Variant | None = None,
+    workload: Workload | None = None,
+    config: Config | None = None,
+) -> LoadedModel:
+    """The model in place for this workload and config, ready to patch.
+
+    The default variant is the checkpoint's class with the spec's LoRAs.
+    """
     spec, checkpoint, dtypes = resolved.spec, resolved.checkpoint, resolved.dtypes
     variant = variant or Variant(checkpoint.pipeline_class, resolved.loras)
     dtype = dtypes["default"]
+    workload, components = workload or Workload.of(checkpoint.pipeline, {}), resolved.components
+    config = config or load_config(None)
+    planner = planning.planner_before_loading(resolved, config, variant.loras)
+    if planner is not None and spec.model is not None:
+        if ranks_per_job(config) > 1 and all(
+            ranks.of_job(config, planning.gains_by_sharding(resolved, planner, workload))
+        ):
+            config = planner.config = load_config(config, shard_weights=True)
+            logger.info("Sharding the weights over the ranks, so that none has to be streamed")
+        planning.shrink_text_encoders(resolved, planner, workload)
+        checked_plan(planner, workload)
     if spec.pipeline is None:
         logger.info(f"Loading {spec.model or checkpoint.label} on {resolved.device} in {dtype}")
     if spec.model is not None:
+        if planner is not None:
+            components = components | planning.load_into_place(resolved, planner, workload)
         pipeline = weights.load_pipeline(
             checkpoint,
             variant.pipeline_class,
             resolved.recipe,
             dtypes,
-            resolved.components,
+            components,
             resolved.transformer_files,
             spec.quantize,
         )
@@ -79,15 +116,21 @@ def load(resolved: ResolvedSpec, variant: Variant | None = None, config: Config 
     loaded.switch_to(variant)
     if spec.quantize is not None:  # before the move, since the whole model may not fit on the device
         _quantize_the_rest(pipeline, spec.quantize, has_loaded_in_8_bits=spec.model is not None)
-    if spec.vae_tiling or (spec.vae_tiling is None and spec.model is not None and resolved.recipe.tiling):
+    if spec.vae_tiling or (spec.model is not None and planning.tiling_of(resolved)):
         pipeline.vae.enable_tiling()
     elif spec.vae_tiling is False and hasattr(getattr(pipeline, "vae", None), "disable_tiling"):
         pipeline.vae.disable_tiling()  # The user's function may have enabled it.
-    if config is not None and config.shard_weights:
+    if config.shard_weights:
         shard_pipeline(pipeline, config, resolved.device)
+        loaded.is_sharded = True
+    if planner is None and config.shard_weights:
         pipeline.to(resolved.device)
-    else:
+    elif planner is None:
         loaded.device = placing.place(pipeline, resolved.device, spec)
+    else:
+        loaded.placer = Placer(planner, pipeline)
+        planning.shrink_text_encoders(resolved, planner, workload)
+        loaded.retrying(lambda: loaded.place_for(workload))
     return loaded
 
 

@@ -9,6 +9,7 @@ import torch
 from accelerate import init_empty_weights
 
 from mindsd_kit.loading import upstream
+from mindsd_kit.loading.memory import disk
 from mindsd_kit.models import family_of
 from mindsd_kit.patching.blocks import blocks_of
 from mindsd_kit.quantization.conversion import Conversion, sampled_rows
@@ -105,6 +106,8 @@ def fill(
         if value is not None:
             value = {attribute: value.to(empty[name].dtype).contiguous()}
             model.get_submodule(owner).load_state_dict(value, strict=False, assign=True)
+        if loaded is not None:  # What has been read of the file would count as the process's memory.
+            disk.release([source.weight if isinstance(source, StoredMatrix) else source])
 
     conversion.measure(lambda layer: read(f"{layer}.weight", is_sample=True))
     family, left = family_of(model), dict.fromkeys(empty)

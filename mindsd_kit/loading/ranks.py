@@ -59,6 +59,12 @@ def shut_down_after() -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def of_job(config: Config, value: T) -> list[T]:
+    """Each rank's value, among those that share this rank's generations."""
+    peers = groups.peers_of(config)
+    return groups.RankGroups(peers.sequence, peers.guidance).gather_objects(value)
+
+
 class Team:
     """All processes, in groups of neighbours that share each generation. It may be a team of one."""
 

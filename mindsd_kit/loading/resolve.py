@@ -13,6 +13,7 @@ from mindsd_kit.errors import ArgumentError
 from mindsd_kit.loading import checks, devices, factories, loras, placing, ranks, schedulers, transformer_files, weights
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.lora_spec import Lora
+from mindsd_kit.loading.memory import hardware
 from mindsd_kit.loading.pipelines import Parameters
 from mindsd_kit.loading.recipe import Recipe
 from mindsd_kit.loading.recipes import recipe_of
@@ -29,6 +30,7 @@ class ResolvedSpec:
     checkpoint: Checkpoint
     recipe: Recipe
     device: torch.device
+    memory: int | None  # the most bytes to take on it
     dtypes: dict[str, torch.dtype]  # by component, and "default" for the rest
     loras: tuple[Lora, ...]
     transformer_files: list[TransformerFile]
@@ -49,14 +51,18 @@ class ResolvedSpec:
         checks.check_config(config, self.device, self.skeleton)
 
 
-def resolve(spec: ModelSpec, config: Config | None = None) -> ResolvedSpec:
-    """With a config, this also refuses what `patch` would refuse."""
+def resolve(spec: ModelSpec, config: Config | None = None, will_load: bool = True) -> ResolvedSpec:
+    """With a config, this also refuses what `patch` would refuse. A mere plan needs no tokenizers or packages."""
     if spec.model is not None and spec.pipeline is not None:
         raise ArgumentError(f"--model {spec.model} and --pipeline both name a model; keep one")
     device = ranks.own_device(devices.pick_device(spec.device))
     dtype = devices.pick_dtype(spec.dtype, device)
     if spec.offload and device.type == "cpu":
         raise ArgumentError("--offload frees an accelerator's memory, but the device is the CPU; leave it out")
+    memory = None if spec.memory is None else hardware.parse_bytes(spec.memory, "--memory")
+    if spec.offload and memory is not None:
+        raise ArgumentError(f"--offload moves whole models, whatever --memory {spec.memory} allows; keep one")
+    hardware.can_plan_for(device, memory)
     checks.check_quantize(spec, device)
     chosen_loras = tuple(map(Lora.parse, spec.lora or ()))
 
@@ -68,8 +74,9 @@ def resolve(spec: ModelSpec, config: Config | None = None) -> ResolvedSpec:
     components, skeleton = schedulers.replacement(checkpoint, spec.scheduler, spec.flow_shift), None
     if spec.model is not None:
         checks.check_experts(checkpoint)
-        weights.check_packages(checkpoint, recipe)
-        components |= weights.load_tokenizers(checkpoint, recipe)
+        if will_load:
+            weights.check_packages(checkpoint, recipe)
+            components |= weights.load_tokenizers(checkpoint, recipe)
         skeleton = build_skeleton(checkpoint, recipe, components)
     if spec.scheduler is not None:
         schedulers.check_kept(skeleton, components["scheduler"], spec.scheduler)
@@ -78,7 +85,7 @@ def resolve(spec: ModelSpec, config: Config | None = None) -> ResolvedSpec:
     if spec.dtype.lower() == "auto" and checkpoint.parts.keys() == {"unet", "scheduler"}:
         dtype = torch.float32  # Such pipelines give the UNet's output straight to NumPy, which has no bfloat16.
     dtypes = placing.dtypes_for(checkpoint, recipe, spec, device, dtype)
-    resolved = ResolvedSpec(spec, checkpoint, recipe, device, dtypes, chosen_loras, files, components, skeleton)
+    resolved = ResolvedSpec(spec, checkpoint, recipe, device, memory, dtypes, chosen_loras, files, components, skeleton)
     if config is not None:
         resolved.check_config(config)
     return resolved

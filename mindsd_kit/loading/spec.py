@@ -26,6 +26,7 @@ class ModelSpec:
     device: str = "auto"
     dtype: str = "auto"
     quantize: str | None = None
+    memory: str | int | None = None
     offload: bool = False
     vae_tiling: bool | None = None
 

@@ -1,7 +1,8 @@
 """Loads the components of a `--model`: the small ones first, so that what will fail does so before the download."""
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -60,22 +61,28 @@ def load_pipeline(
     to_quantize = [
         x for x, kind in checkpoint.classes.items() if quantize and kind in FAMILIES and x not in recipe.unused
     ]
+    with failures_explained(checkpoint):
+        for name in [x for x in dict.fromkeys([*by_name, *to_quantize]) if x not in ready]:
+            kind = quantize if name in to_quantize else None
+            if model := denoisers.load(checkpoint, name, dtypes["default"], by_name.get(name), kind):
+                ready[name] = model
+        if isinstance(checkpoint.pipeline, type):
+            return pipeline_class.from_pretrained(checkpoint.model, **ready, **versions.dtype_argument(dtypes))
+        pipeline = checkpoint.unloaded_copy()
+        # One by one, since `load_components` only logs a component that fails.
+        for name in (name for name in checkpoint.parts if name not in (*ready, *recipe.unused)):
+            is_model = issubclass((spec := pipeline.get_component_spec(name)).type_hint, torch.nn.Module)
+            dtype = versions.dtype_argument(dtypes.get(name, dtypes["default"]))
+            ready[name] = spec.load(**(dtype if is_model else {}))
+        pipeline.update_components(**ready)
+        return pipeline
+
+
+@contextlib.contextmanager
+def failures_explained(checkpoint: Checkpoint) -> Iterator[None]:
     try:
-        with out_of_memory_explained("load a smaller --transformer file, or free some memory"):
-            for name in dict.fromkeys([*by_name, *to_quantize]):
-                kind = quantize if name in to_quantize else None
-                if model := denoisers.load(checkpoint, name, dtypes["default"], by_name.get(name), kind):
-                    ready[name] = model
-            if isinstance(checkpoint.pipeline, type):
-                return pipeline_class.from_pretrained(checkpoint.model, **ready, **versions.dtype_argument(dtypes))
-            pipeline = checkpoint.unloaded_copy()
-            # One by one, since `load_components` only logs a component that fails.
-            for name in (name for name in checkpoint.parts if name not in (*ready, *recipe.unused)):
-                is_model = issubclass((spec := pipeline.get_component_spec(name)).type_hint, torch.nn.Module)
-                dtype = versions.dtype_argument(dtypes.get(name, dtypes["default"]))
-                ready[name] = spec.load(**(dtype if is_model else {}))
-            pipeline.update_components(**ready)
-            return pipeline
+        with out_of_memory_explained("give --memory a lower limit, or free some memory"):
+            yield
     except MindsdError:
         raise
     except Exception as error:

@@ -97,7 +97,7 @@ def test_a_terminal_gets_a_live_bar_and_text_stays_text(mindsd, made, monkeypatc
 
 
 def test_failing_rows_are_recorded_and_tried_again(mindsd, made):
-    Path("fault.json").write_text('{"pass": 1}')
+    Path("fault.json").write_text('{"pass": 1, "times": 2}')  # It is tried again once.
     write_rows("red", {"prompt": "green", "height": 15}, "blue")
     result = mindsd(*BATCH, *FAILING)
     assert result.code == 1
@@ -387,7 +387,8 @@ def test_guidance_parallel_makes_what_one_process_makes(mindsd, pytestconfig, ba
 def test_torchrun_shares_rows_and_outlives_a_failure_on_one_rank(mindsd, made, pytestconfig, processes, degree):
     prompts = [*COLOURS, "white", "yellow"]
     write_rows(*prompts)
-    Path("fault.json").write_text(json.dumps({"pass": 1, "rank": processes - 1}))
+    tries = 2 if degree == 1 else 1  # A rank that works alone tries again.
+    Path("fault.json").write_text(json.dumps({"pass": 1, "rank": processes - 1, "times": tries}))
     result = launch(pytestconfig.rootpath, *BATCH, *FAILING, "--json", "--ulysses", degree, processes=processes)
     assert result.returncode == 1
     assert json.loads(result.stdout or "{}").get("generated") == 4, result.stderr[-6000:]

@@ -17,7 +17,8 @@ def build():
 
     def fail(*_):
         passes.append(None)
-        if len(passes) == fault.get("pass") and fault.get("rank", 0) == int(os.environ.get("RANK", "0")):
+        is_due = len(passes) - fault.get("pass", 0) in range(fault.get("times", 1))
+        if is_due and fault.get("rank", 0) == int(os.environ.get("RANK", "0")):
             if fault.get("kill"):
                 os.kill(os.getpid(), signal.SIGKILL)
             raise torch.OutOfMemoryError

@@ -43,7 +43,7 @@ class ProfileFile:
             self.machine |= {"threads": str(torch.get_num_threads()), "instruction_set": isa}
         name = "-".join(re.findall(r"[a-z0-9]+", self.machine["device"].lower()))[:60]
         digest = hashlib.sha256(json.dumps(self.machine).encode()).hexdigest()[:12]
-        self.path = _folder() / f"profile-{name}-{digest}.json"
+        self.path = cache_folder() / f"profile-{name}-{digest}.json"
 
     def read(self) -> Profile:
         """An empty profile, if the file is missing, damaged or another machine's."""
@@ -77,7 +77,7 @@ class ProfileFile:
             yield
 
 
-def _folder() -> Path:
+def cache_folder() -> Path:
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mindsd-kit")
     return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or usual))
 
