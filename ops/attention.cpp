@@ -33,7 +33,9 @@ void run(const mindsd_attention& call, const Kernel& kernel) {
   const int64_t q_block = call.levels ? kernel.tile_queries : call.q_block;
   const int64_t slices_per_block = ceil_div(std::min(q_block, call.q_len), kTaskQueries);
   const int64_t slices = ceil_div(call.q_len, q_block) * slices_per_block;
-  const int64_t tasks_wanted = (call.levels ? 1 : kTasksPerThread) * call.threads;  // A probe's are all equally long.
+  // The few rows of a probe or a check meet every key, so their tasks are about equally long.
+  const bool is_even = call.levels || (q_block >= call.q_len && 8 * call.q_len <= call.kv_len);
+  const int64_t tasks_wanted = (is_even ? 1 : kTasksPerThread) * call.threads;
   const int64_t round_heads = std::min(all_heads, ceil_div(tasks_wanted, group * slices));
   const auto work = call.levels ? kernel.probe : kernel.attend;
   const int64_t pack_keys = call.summary_size ? ceil_div(kPackKeys, call.summary_size) * call.summary_size : kPackKeys;

@@ -17,7 +17,13 @@ struct ProbeTask : QueryTask {
   __attribute__((noinline)) void fold(int64_t block) {
     Row *scores = (Row*)scratch.scores, *outputs = (Row*)scratch.outputs, &maximum = *(Row*)scratch.maxima;
     Row peak = maximum, sum = {};
-    multiply(RowList{scratch.rows}, waiting, (Row*)scratch.queries, call.head_size, scores, StoreScores{peak});
+    // The next block follows this one in memory.
+    const float* next[kChunkKeys];
+    for (int64_t row = 0; row < waiting; ++row)
+      next[row] = packed.row(std::min((block + 1) * call.kv_block + row, call.kv_len - 1));
+    const int64_t register_tiles = ceil_div(waiting + call.value_size, kTileRows);
+    Lookahead ahead = {next, 0, waiting, ceil_div(waiting, register_tiles), packed.stride * 4};
+    multiply(RowList{scratch.rows}, waiting, (Row*)scratch.queries, call.head_size, scores, StoreScores{peak}, ahead);
     if (must_rescale(peak, maximum)) {
       exponentiate(&maximum, 1, peak);
       for (int64_t query = 0; query < count(); ++query) {
@@ -30,7 +36,7 @@ struct ProbeTask : QueryTask {
     exponentiate(scores, waiting, maximum);
     for (int64_t row = 0; row < waiting; ++row)
       MINDSD_EACH(i, kTileVectors) sum.part[i] += scores[row].part[i] *= scratch.counts[row];
-    multiply(ColumnsOf{scratch.rows, call.head_size}, call.value_size, scores, waiting, outputs, StoreRows{});
+    multiply(ColumnsOf{scratch.rows, call.head_size}, call.value_size, scores, waiting, outputs, StoreRows{}, ahead);
     outputs[call.value_size] = sum;
     for (int64_t query = 0, size = bin_size(); query < count(); ++query) {
       float* __restrict bin = bins(query) + level(query, block) * size;

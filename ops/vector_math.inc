@@ -85,7 +85,7 @@ struct NoLookahead {
   }
 };
 
-// Hands the product of kRows rows of `a` with `b` to `finish`, straight from registers.
+// Passes the product of kRows rows of `a` with `b` to `finish`, straight from registers.
 template <int kRows, class Matrix, class Finish, class Prefetch>
 MINDSD_INLINE void multiply_tile(Matrix a, const Row* b, int64_t depth, Row* c, Finish& finish, Prefetch prefetch) {
   Row sum[kRows] = {};

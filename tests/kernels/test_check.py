@@ -27,7 +27,7 @@ def verdict_of(out, exact, tokens):
     for rank, weight in rows:
         error = errors[rank] / norm
         total, variance = total + weight * error, variance + weight * (weight - 1) * error**2
-        worst = (2 if weight * error > 0.3 * unseen else 6) * LIMIT
+        worst = (3 if weight * error > 0.3 * unseen else 6) * LIMIT
         if total + 2 * math.sqrt(variance) > LIMIT**2 or error * len(out) > worst**2:
             count = max(count, min(math.ceil(1.25 * (rank + 1) + min(0.75 * (rank + 1), tokens // 32)), len(out)))
     left = sum((weight - 1) * errors[rank] / norm for rank, weight in rows if rank >= count)

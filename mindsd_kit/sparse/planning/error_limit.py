@@ -57,7 +57,7 @@ def _threshold(request: Request, plan: BlockPlan, priority: torch.Tensor, limit:
     rows = reorder(q, plan.orders(q, k)[0].int().expand(q.shape[:3]).gather(2, positions))
     blocks = (positions.flatten(0, 1).int() // plan.block_size[0]).long()[..., None].expand(-1, -1, priority.shape[2])
     of_rows = torch.where(skipped, priority, torch.inf).gather(1, blocks)
-    entry = (of_rows[:, None] < thresholds[..., None, None]).sum(dim=1, dtype=torch.float16).to(torch.uint8)
+    entry = (of_rows[:, None] < thresholds[..., None, None]).sum(dim=1, dtype=torch.int32).to(torch.uint8)
     outputs = request.run(PROBE, rows, k, v, entry.unflatten(0, heads), plan, LEVELS, request.scale)
 
     above_all = (priority * skipped).amax(dim=(1, 2)) * 1.001 + 1e-37  # Finite, so that a check can lower it.

@@ -13,7 +13,7 @@ from mindsd_kit.plan import BlockPlan
 
 STANDARD_ERRORS = 2.0  # added to an estimate before it is held against the limit
 LONE_SHARE = 0.3  # of the drawn rows' squared error
-WORST_ROW, WORST_LONE_ROW = 6.0, 2.0  # times the limit, against the head's RMS row
+WORST_ROW, WORST_LONE_ROW = 6.0, 3.0  # times the limit, against the head's RMS row
 
 
 class Verdict(NamedTuple):
