@@ -125,7 +125,7 @@ def test_timed_steps_are_whole_cycles_of_ordering_and_measuring(monkeypatch):
         return fresh_plans(engine) - before
 
     monkeypatch.setattr(steps, "timed", timed)
-    with assumed_timings(per_work=1.3):
+    with assumed_timings(per_work=1.1):
         sparse, worst = steps._calls(timing.BenchSetup(torch.device("cpu"), torch.float32, None, 1), 1024, 1)
     assert [case.entries[1].seconds for case in (sparse, worst)] == [1 / 8, 1 / 24]
     assert "dense:" not in sparse.entries[1].note
