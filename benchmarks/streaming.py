@@ -48,7 +48,7 @@ def measure(way: str, frames: int, side: int, vae_width: int) -> float:
         held.append(megabytes("VmRSS"))
         return {}
 
-    call = {"prompt_embeds": torch.randn(1, 4, 8), "num_inference_steps": 1, "guidance_scale": 1}
+    call: dict[str, Any] = {"prompt_embeds": torch.randn(1, 4, 8), "num_inference_steps": 1, "guidance_scale": 1}
     call |= {"num_frames": frames, "height": side, "width": side}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "clip.mp4")

@@ -55,7 +55,7 @@ def request_of(request: Request | str | None, settings: dict[str, Any]) -> Reque
         raise ArgumentError(f"{error.path[0]}: {error.problem}") from None
 
 
-def _option(field: dataclasses.Field[Any], value: object) -> Any:
+def _option(field: Any, value: object) -> Any:
     if field.name in ("lora", "transformer"):
         return _texts(field.name, value)
     if isinstance(value, torch.device | torch.dtype):

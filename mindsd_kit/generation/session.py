@@ -243,11 +243,12 @@ class Session:
             sized = settings | {"height": size[0], "width": size[1]}
             return Clip(frames, call.fps, sound, metadata_of(request, sized, self.resolved, loaded, self.config))
 
-        started, streams = time.perf_counter(), streaming.can_stream(caller.pipeline_class, call.arguments)
+        streams = streaming.can_stream(caller.pipeline_class, call.arguments) and pipeline.vae is not None
+        started = time.perf_counter()
         with (
-            Delivery(write and (lambda *given: write(clip_of(*given)))) as delivery,
-            steps_reported(pipeline, on_step),
+            Delivery((lambda *given: write(clip_of(*given))) if write else None) as delivery,
             watching.calling(pipeline, handle._patch),  # One of another class on the same weights has no patch itself.
+            steps_reported(pipeline, on_step),
             self._prompts.serving(pipeline, loaded.loras),
             streaming.decoding_into(pipeline.vae, delivery.add) if streams else contextlib.nullcontext(),
         ):

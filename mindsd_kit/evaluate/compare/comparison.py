@@ -138,7 +138,7 @@ class Comparison:
             ("attention error", "none: attention was not sparse" if error is None else f"{error:.3f}, on a sample"),
             *(("warning", warning) for warning in self.warnings),
         ]
-        tables = map(table, (rows, self._stage_table(), self._pass_table()))
+        tables = (table(rows), table(self._stage_table()), table(self._pass_table()))
         return "\n\n".join([self._verdict(), *tables, str(self.report)])
 
     def _verdict(self) -> str:

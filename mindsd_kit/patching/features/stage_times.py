@@ -41,7 +41,7 @@ class _DeviceClock(_HostClock):
 
 
 def _clock_for(device: torch.device) -> _HostClock:
-    module = getattr(torch, device.type) if device.type in ("cuda", "npu", "xpu") else None
+    module: Any = getattr(torch, device.type) if device.type in ("cuda", "npu", "xpu") else None
     return _DeviceClock(module, device) if hasattr(module, "Event") and module.is_available() else _HostClock()
 
 
