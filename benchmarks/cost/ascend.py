@@ -60,6 +60,8 @@ class _Library:
         q, k, v, mask, _block_shape = arguments
         results = torch.empty_like(q), q.new_empty(*q.shape[:3], 1, dtype=torch.float32)
         self._record("npu_block_sparse_attention", self._kept_share * q.numel() * k.shape[2], q, k, v, mask, *results)
+        # A second call adds the rows that the error limit needs. With none needed, each row gets one block.
+        self._kept_share = _BLOCK / k.shape[2]
         return results
 
     def npu_fusion_attention(self, *arguments: Any, **named: Any) -> tuple[torch.Tensor, ...]:
