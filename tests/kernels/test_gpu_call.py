@@ -59,9 +59,8 @@ def test_planning_compiles_and_fits(architecture, size, dtype, is_oldest):
     assert compiled_again == []
 
 
-@pytest.mark.parametrize(
-    "max_error", [pytest.param(None, marks=pytest.mark.slow), pytest.param(0.1, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("max_error", [None, 0.1])
 def test_a_whole_pipeline_is_as_close_to_dense_as_on_the_reference(device, max_error):
     def clip(pipe):
         sizes = {"height": 32, "width": 32, "num_frames": 8, "num_inference_steps": 4}

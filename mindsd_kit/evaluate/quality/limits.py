@@ -65,8 +65,10 @@ def measure_eight_bits(captures: Sequence[Capture], limit: float = LIMITS[0]) ->
     alone = _by_head(captures, rounded([capture.plan("dense", 0) for capture in captures]))[0]
     plans = [capture.plan("adaptive", 1, max_error=limit) for capture in captures]
     errors, _, estimates, work = _by_head(captures, rounded(plans), limit)
-    limited = map(statistics.fmean, (_by_head(captures, plans, limit)[0], errors, estimates, work))
-    return EightBits(statistics.fmean(alone), max(alone), limit, *limited, max(errors))
+    at_full, error, estimate, mean_work = map(
+        statistics.fmean, (_by_head(captures, plans, limit)[0], errors, estimates, work)
+    )
+    return EightBits(statistics.fmean(alone), max(alone), limit, at_full, error, estimate, mean_work, max(errors))
 
 
 def _by_head(captures: Sequence[Capture], plans: Sequence[BlockPlan], limit: float | None = None) -> list[list[float]]:
