@@ -29,8 +29,7 @@ def _fresh_state():
     first_use.forget()
 
 
-@pytest.fixture(autouse=True)
-def _short_sequences_are_sparse(request, monkeypatch):
-    """The tests' models have some 1,300 tokens, and would stay dense under the default method."""
-    if not request.node.get_closest_marker("real_min_tokens"):
-        monkeypatch.setattr("mindsd_kit.kernels.attention.cpu.MIN_ADAPTIVE_TOKENS", 1024)
+@pytest.fixture
+def short_sequences_are_sparse(monkeypatch):
+    """For tests whose models have some 1,300 tokens, which stay dense under the shipped default."""
+    monkeypatch.setattr("mindsd_kit.kernels.attention.cpu.MIN_ADAPTIVE_TOKENS", 1024)

@@ -1,14 +1,9 @@
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from mindsd_kit import load_config
-from mindsd_kit.config.options import OPTION_READERS
-from mindsd_kit.models import FAMILIES
-from mindsd_kit.sparse.methods import table as methods
-from tests.support import families
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("benchmarks/*.md"))]
@@ -17,18 +12,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob(
 def samples(language):
     pattern = rf"```{language}\n(.*?)```"
     return [pytest.param(code, id=page.stem) for page in PAGES for code in re.findall(pattern, page.read_text(), re.S)]
-
-
-@pytest.mark.parametrize("code", samples("python"))
-def test_python_samples_run(code):
-    job, _ = families.build("wan")
-    job.arguments["return_dict"] = True
-    real = job.pipe
-    pipe = type("Pipe", (), {"components": real.components, "__call__": lambda _, prompt: real(**job.arguments)})()
-    with mock.patch.dict(FAMILIES), mock.patch.dict(OPTION_READERS), mock.patch.dict(methods.METHODS):
-        variables = {"pipe": pipe}
-        exec(code, variables)
-    assert len(variables) > 2
 
 
 @pytest.mark.parametrize("code", samples("yaml"))

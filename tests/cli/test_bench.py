@@ -97,6 +97,7 @@ def test_sparse_suites(mindsd, monkeypatch, suite, contenders, most_error):
 @pytest.mark.parametrize(
     "name", ["Wan 1.3B", *(pytest.param(name, marks=pytest.mark.full) for name in ("Hunyuan", "FLUX"))]
 )
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_model_suite(mindsd, monkeypatch, name):
     monkeypatch.setattr(steps, "CALLS", [])
     monkeypatch.setattr(models, "MODELS", [model._replace(heads=1) for model in models.MODELS if name in model.name])

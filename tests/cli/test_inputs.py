@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch._dynamo.utils import counters
 
 from mindsd_kit import MindsdError, Session
 from mindsd_kit.errors import OutOfMemoryError, suggest
@@ -283,9 +284,15 @@ def test_rows_change_their_loras_on_a_quantized_model(mindsd, models):
     assert not np.array_equal(Image.open("out/plain.png"), Image.open("styled.png"))
 
 
-def test_compile_reaches_the_blocks(mindsd, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    result = mindsd("generate", "--steps", 1, "--frames", 1, "--height", 8, "--compile")
+@pytest.mark.full
+def test_compile_runs_the_real_compiler_and_gives_the_same_image(mindsd):
+    torch.compiler.reset()
+    graphs, command = counters["stats"]["unique_graphs"], ("generate", "--steps", 2, "--frames", 1, "--height", 8)
+    result = mindsd(*command, "--compile", "--output", "compiled.png")
+    mindsd(*command, "--output", "eager.png")
+    compiled, eager = (np.asarray(Image.open(name), dtype=int) for name in ("compiled.png", "eager.png"))
+    assert counters["stats"]["unique_graphs"] == graphs + 1  # one for all blocks and steps
+    assert np.abs(compiled - eager).max() <= 1
     assert "compiled blocks" in result.out
 
 

@@ -36,6 +36,7 @@ def test_the_weights_are_small():
     ("colour", "shape", "direction"),
     [("red", "circle", "right"), pytest.param("yellow", "square", "up", marks=pytest.mark.full)],
 )
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_the_prompted_shape_moves_steadily_through_the_sparse_kernel(colour, shape, direction):
     pipe = load_demo_pipeline()
     handle = patch(pipe)

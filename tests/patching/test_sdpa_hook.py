@@ -26,6 +26,7 @@ def flex_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["before", *(pytest.param(x, marks=pytest.mark.full) for x in ("after", "globally"))])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_sparse_calls_reach_us_and_dense_calls_keep_flex(job, flex_calls, when):
     model = job.pipe.transformer
     with patch(job.pipe, {"dense_first_layers": 1}):
@@ -64,6 +65,7 @@ def test_a_mask_that_we_cannot_honour_runs_on_the_chosen_kernel(flex_calls):
     assert {processor._attention_backend for processor in job.pipe.transformer.attn_processors.values()} == {"flex"}
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_a_padding_mask_runs_sparse():
     job = pipelines.flux()
     real = torch.arange(pipelines.TEXT_LEN + 30 * 38)[None] > 4

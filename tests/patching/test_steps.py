@@ -20,6 +20,7 @@ def calls(handle, layers=3):
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, (1, 0, 0)), (2, (1, 0, 1)), (5, (3, 1, 1))])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_schedule(job, steps, expected):
     handle = patch(job.pipe, SCHEDULE)
     job(num_inference_steps=steps)
@@ -27,6 +28,7 @@ def test_schedule(job, steps, expected):
 
 
 @pytest.mark.parametrize("options", [{}, {"expand_timesteps": True}, {"experts": 2}])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_guidance_makes_two_calls_in_one_step(options):
     job = pipelines.wan(**options)
     handle = patch(job.pipe, SCHEDULE)
@@ -35,6 +37,7 @@ def test_guidance_makes_two_calls_in_one_step(options):
 
 
 @pytest.mark.parametrize("cache", [None, {"threshold": 0.05}])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_state_resets_after_other_sizes_an_interrupt_and_a_new_scheduler(job, cache):
     handle = patch(job.pipe, SCHEDULE, cache=cache)
     first, report = job(), handle.report()
@@ -115,6 +118,7 @@ def test_a_pipeline_refuses_set_step(job):
         patch(job.pipe).set_step(0, 4)
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_a_model_driven_by_another_scheduler_does_not_use_a_stale_step():
     job, other = pipelines.wan(), pipelines.wan()
     handle = patch(job.pipe, SCHEDULE)

@@ -20,6 +20,7 @@ def mixed_heads():
 
 @pytest.mark.parametrize("method", ["adaptive", "rainfusion", "rainfusion_v1", "window"])
 @pytest.mark.parametrize("limit", [0.03, 0.1])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_every_head_stays_near_the_limit_and_the_report_says_so(mixed_heads, method, limit):
     q, k, v, dense = mixed_heads
     assert (
@@ -31,6 +32,7 @@ def test_every_head_stays_near_the_limit_and_the_report_says_so(mixed_heads, met
     assert attention.report().error == pytest.approx(float(errors.mean()), abs=0.25 * limit)
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_each_head_gets_its_own_budget_and_sparsity_is_a_ceiling(mixed_heads):
     attention, plans = SparseAttention({"sparsity": 0.75, "max_error": 0.05}), []
     attention._engine.listener = lambda call: plans.append(call.plan)
@@ -48,6 +50,7 @@ def test_a_limit_of_zero_is_dense():
     oracle.assert_matches(layers.sparse_attention(q, k, v, grid=GRID, max_error=0), oracle.attention(q, k, v)[0])
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_the_report_names_the_worst_layer_and_the_worst_head():
     attention = SparseAttention({"max_error": 0.3})
     easy, hard = oracle.clustered_qkv(spread=0.05), oracle.clustered_qkv(spread=1)
@@ -69,6 +72,7 @@ def test_the_report_names_the_worst_layer_and_the_worst_head():
     assert "in head 1 of layer 3 of transformer" in str(report)
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_rules_set_and_lift_the_limit():
     rules = [{"layers": 1, "max_error": None}, {"layers": 2, "max_error": "30%"}]
     config = load_config({"max_error": "1e-2", "rules": rules})

@@ -80,6 +80,7 @@ def assert_holds(out, dense, report, limit=0.1):
 
 
 @every_case(seeds=4)
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_the_limit_holds_and_the_report_is_near_the_truth(case, seed):
     qkv, dense = drawn(case, seed)
     for method in ("adaptive", "rainfusion"):

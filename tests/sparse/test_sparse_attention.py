@@ -133,7 +133,6 @@ def test_bad_steps(i, total):
         SparseAttention().set_step(i, total)
 
 
-@pytest.mark.real_min_tokens
 @pytest.mark.parametrize(
     ("config", "is_sparse"),
     [({"method": "rainfusion"}, True), ({"method": "rainfusion", "max_error": 0.1}, False), ({}, False)],
