@@ -10,6 +10,14 @@ from mindsd_kit.cache.conditioning import Conditioning
 from mindsd_kit.cache.guidance import branches_in, change_of_guidance, find_mix
 from mindsd_kit.cache.placement import Budget, Gate, planned_steps
 from mindsd_kit.cache.schedulers import level_of
+from mindsd_kit.cache.tensors import map_tensors, tensors_in
+
+
+def test_torchs_private_pytree_sees_through_diffusers_outputs():
+    output = ([d.models.modeling_outputs.Transformer2DModelOutput(sample=torch.ones(2))], None, {"rest": torch.ones(1)})
+    doubled = map_tensors(torch.add, output, output)
+    assert (doubled[0][0].sample.tolist(), doubled[1]) == ([2, 2], None)
+    assert list(map(len, tensors_in(doubled))) == [2, 1]
 
 
 @given(st.integers(1, 100), st.integers(10, 120), st.integers(0, 30), st.integers(0, 5))

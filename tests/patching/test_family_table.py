@@ -33,7 +33,7 @@ def lacks_only_processes(pipe, **keys):
 
 def takes_cache(pipe):
     try:
-        patch(pipe, cache={"method": "replay", "budget": "50%"}).remove()
+        patch(pipe, cache={"method": "first_block"}).remove()
     except MindsdError:
         return False
     return True
