@@ -115,7 +115,9 @@ def measure(pipe: Any, contenders: dict[str, Contender], calls: dict[int, Any]) 
             started = time.perf_counter()
             pixels = pipe(**call, num_inference_steps=contender.steps, generator=generator, output_type="np")[0]
             seconds = time.perf_counter() - started
-        return pixels, seconds, handle.report().cache_psnr if hasattr(handle, "report") else None
+        report = handle.report() if hasattr(handle, "report") else None
+        # The estimate leaves sparse attention out, so it is compared only where there was none.
+        return pixels, seconds, None if report is None or report.sparse_calls else report.cache_psnr
 
     generate(next(iter(contenders.values()))._replace(steps=2), min(calls))  # to warm up
     runs: dict[str, list[Run]] = {name: [] for name in ("unpatched", *contenders)}
