@@ -29,7 +29,8 @@ def verdict_of(out, exact, tokens):
         total, variance = total + weight * error, variance + weight * (weight - 1) * error**2
         worst = (3 if weight * error > 0.3 * unseen else 6) * LIMIT
         if total + 2 * math.sqrt(variance) > LIMIT**2 or error * len(out) > worst**2:
-            count = max(count, min(math.ceil(1.25 * (rank + 1) + min(0.75 * (rank + 1), tokens // 32)), len(out)))
+            reach = math.ceil(1.25 * (rank + 1) + min(0.75 * (rank + 1), tokens // 32))
+            count = max(count, min(16 * (rank + 1) if error * len(out) > 2 else reach, len(out)))
     left = sum((weight - 1) * errors[rank] / norm for rank, weight in rows if rank >= count)
     return count, math.sqrt(left), LIMIT**2 / max(unseen, LIMIT**2)
 
@@ -54,7 +55,9 @@ def test_against_float64_at_any_scale_of_the_values(code, monkeypatch):
         exact = oracle.attention(q, k, v, real[:, :, None], 0.2)[0]
         is_wrong = ranked.argsort() < torch.tensor([[0, 45], [0, tokens]])[..., None]
         noise = torch.randn_like(exact).sign() * exact.square().mean(dim=(2, 3), keepdim=True).sqrt()
-        out = empty_output(q, v).copy_(exact + noise * (0.04 + is_wrong[..., None]))
+        out = empty_output(q, v).copy_(
+            exact + noise * (0.04 + is_wrong[..., None] + (ranked.argsort() == 5)[..., None] * is_wrong[..., None])
+        )
 
         q, k, v, got = code.send(*(x.clone().masked_fill_(~real[..., None], math.nan) for x in (q, k, v, out)))
         plan = BlockPlan(real[..., :1, None], (tokens, tokens), None, order, lengths)

@@ -14,6 +14,7 @@ from mindsd_kit.plan import BlockPlan
 STANDARD_ERRORS = 2.0  # added to an estimate before it is held against the limit
 LONE_SHARE = 0.3  # of the drawn rows' squared error
 WORST_ROW, WORST_LONE_ROW = 6.0, 3.0  # times the limit, against the head's RMS row
+LOST_ERROR, LOST_REACH = 2.0, 16.0  # A row with this squared error makes so many times its rank exact.
 
 
 class Verdict(NamedTuple):
@@ -115,8 +116,11 @@ def _judge(
     too_much = torch.add(parts.cumsum(dim=2), (parts * others).cumsum(dim=2).sqrt_(), alpha=STANDARD_ERRORS) > limit**2
     # A small subject must not hide in a calm scene's mean. A row that rules the estimate has its like among the unseen.
     worst = torch.where(parts > total * LONE_SHARE, (WORST_LONE_ROW * limit) ** 2, (WORST_ROW * limit) ** 2)
-    too_much |= errors * (length if lengths is None else lengths[:, None, None]) > worst
-    count = (reaches(length, errors.device) * too_much).amax(dim=2)
+    by_row = errors * (length if lengths is None else lengths[:, None, None])
+    too_much |= by_row > worst
+    # A row that is wholly wrong hangs on one key, and the ranking finds such rows only roughly.
+    counts = torch.where(by_row > LOST_ERROR, (ranks + 1) * LOST_REACH, reaches(length, errors.device))
+    count = (counts * too_much).amax(dim=2).clamp_(max=length)
     count = count if lengths is None else count.minimum(lengths.float()[:, None])
     error = (others * (ranks >= count[..., None])).sum(dim=2).sqrt_()
     return Verdict(error, (count - risky).clamp_(min=0), limit**2 / total[..., 0].clamp(min=limit**2)), count

@@ -31,6 +31,7 @@ _SMALLEST = tl.constexpr(1e-37)
 _DRAWN, _LANES = tl.constexpr(MOST_DRAWN), tl.constexpr(128)
 _STANDARD_ERRORS = tl.constexpr(reference.STANDARD_ERRORS)
 _WORST_ROW, _WORST_LONE_ROW = tl.constexpr(reference.WORST_ROW), tl.constexpr(reference.WORST_LONE_ROW)
+_LOST_ERROR, _LOST_REACH = tl.constexpr(reference.LOST_ERROR), tl.constexpr(reference.LOST_REACH)
 _LONE_SHARE = tl.constexpr(reference.LONE_SHARE)
 _KEY_NUMBERS = ["order_batch_stride", "order_head_stride", "lengths_stride", "sharing"]
 
@@ -180,7 +181,9 @@ def _judge(
         worst = tl.where(parts > lone, _WORST_LONE_ROW, _WORST_ROW)
         too_much = (bound > squared_limit) | (errors / norm * length > worst * worst * squared_limit)
         index = first + tl.arange(0, _DRAWN)
-        count = tl.maximum(count, tl.max(tl.load(Reaches + index, mask=too_much & (index < rows), other=0.0)))
+        lost = (tl.load(Bounds + 1 + index, mask=index < rows, other=0) + 1) * _LOST_REACH
+        counts = tl.where(errors / norm * length > _LOST_ERROR, lost, tl.load(Reaches + index, mask=index < rows))
+        count = tl.maximum(count, tl.max(tl.where(too_much & (index < rows), counts, 0.0)))
         before, variance = before + tl.sum(parts), variance + tl.sum(variances)
     count = tl.minimum(count, length)
     drawn_ranks = tl.load(Bounds + 1 + tl.arange(0, _DRAWN), mask=tl.arange(0, _DRAWN) < rows, other=0)
