@@ -17,6 +17,7 @@ from mindsd_kit.models import family_of
 from mindsd_kit.parallel.checks import ranks_per_job
 from mindsd_kit.patching.features.sharded_weights import shard_pipeline
 from mindsd_kit.quantization import is_quantized, quantize
+from mindsd_kit.vae import require_tiling
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -116,10 +117,10 @@ def load(
     loaded.switch_to(variant)
     if spec.quantize is not None:  # before the move, since the whole model may not fit on the device
         _quantize_the_rest(pipeline, spec.quantize, has_loaded_in_8_bits=spec.model is not None)
-    if spec.vae_tiling or (spec.model is not None and planning.tiling_of(resolved)):
+    if spec.vae_tiling is not None and hasattr(getattr(pipeline, "vae", None), "enable_tiling"):
+        require_tiling(pipeline.vae, spec.vae_tiling)
+    elif spec.model is not None and planning.tiling_of(resolved):
         pipeline.vae.enable_tiling()
-    elif spec.vae_tiling is False and hasattr(getattr(pipeline, "vae", None), "disable_tiling"):
-        pipeline.vae.disable_tiling()  # The user's function may have enabled it.
     if config.shard_weights:
         shard_pipeline(pipeline, config, resolved.device)
         loaded.is_sharded = True

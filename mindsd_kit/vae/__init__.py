@@ -1,6 +1,14 @@
 """Decoding latents: `decode: fast`, and any decode in chunks of frames."""
 
-from mindsd_kit.vae.api import decode_in_chunks, decoder_of, install, limit_memory, on_every_rank, remove
+from mindsd_kit.vae.api import (
+    decode_in_chunks,
+    decoder_of,
+    install,
+    limit_memory,
+    on_every_rank,
+    remove,
+    require_tiling,
+)
 from mindsd_kit.vae.chunks import is_known
 from mindsd_kit.vae.fast import FastDecoder
 from mindsd_kit.vae.rows import Ranks
@@ -15,4 +23,5 @@ __all__ = [
     "limit_memory",
     "on_every_rank",
     "remove",
+    "require_tiling",
 ]

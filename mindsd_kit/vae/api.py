@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +16,7 @@ from mindsd_kit.vae import chunks, upstream
 from mindsd_kit.vae.fast import FastDecoder
 from mindsd_kit.vae.working_copy import why_it_cannot_be_copied
 
-_DECODER, _LIMIT = "_mindsd_decoder", "_mindsd_decode_bytes"
+_DECODER, _LIMIT, _TILING = "_mindsd_decoder", "_mindsd_decode_bytes", "_mindsd_tiling"
 _is_on_every_rank: ContextVar[Callable[[], bool]] = ContextVar("is_on_every_rank", default=lambda: False)
 
 
@@ -42,6 +43,12 @@ def limit_memory(vae: torch.nn.Module, limit: int | None) -> None:
     vars(vae)[_LIMIT] = limit
 
 
+def require_tiling(vae: Any, wanted: bool) -> None:
+    """Always the VAE's own tiles, or never any. The fast decode then makes no choice of its own."""
+    vars(vae)[_TILING] = wanted
+    (vae.enable_tiling if wanted else vae.disable_tiling)()
+
+
 @contextlib.contextmanager
 def on_every_rank(is_now: Callable[[], bool]) -> Iterator[None]:
     """Inside, `vae.decode` is split over the ranks while `is_now()`. Elsewhere one rank may be decoding alone."""
@@ -62,7 +69,7 @@ def decode_in_chunks(vae: Any, latents: torch.Tensor, *args: Any, **kwargs: Any)
     if (decoder := _usable_decoder(vae)) is not None:
         upstream.bring_to_device(vae)
         named = _by_name(type(vae), args, kwargs)
-        yield from decoder.decode(vae, latents, named, vars(vae).get(_LIMIT), may_split=True)
+        yield from decoder.decode(vae, latents, named, _most_bytes(vae), may_split=True)
     elif chunks.is_known(vae) and not vae.use_tiling and not (vae.use_slicing and len(latents) > 1):
         upstream.bring_to_device(vae)
         yield from chunks.decode(vae, latents, *args, **kwargs)
@@ -72,10 +79,17 @@ def decode_in_chunks(vae: Any, latents: torch.Tensor, *args: Any, **kwargs: Any)
 
 def _usable_decoder(vae: Any) -> FastDecoder | None:
     decoder = decoder_of(vae)
-    if decoder is not None and (reason := why_it_cannot_be_copied(vae)):
+    if decoder is None:
+        return None
+    if reason := "its own tiles were asked for" if vars(vae).get(_TILING) else why_it_cannot_be_copied(vae):
         decoder.note = f"the VAE decoded as stock, because {reason}"
         return None
     return decoder
+
+
+def _most_bytes(vae: Any) -> float | None:
+    """None where tiles are forbidden."""
+    return None if vars(vae).get(_TILING) is False else vars(vae).get(_LIMIT) or math.inf
 
 
 def _by_name(vae_class: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +106,7 @@ def _methods(base: Any) -> dict[str, Any]:
         named = _by_name(base, args, kwargs)
         return_dict = named.pop("return_dict", True)
         upstream.bring_to_device(self)
-        parts = list(decoder.decode(self, z, named, vars(self).get(_LIMIT), may_split=_is_on_every_rank.get()()))
+        parts = list(decoder.decode(self, z, named, _most_bytes(self), may_split=_is_on_every_rank.get()()))
         frames = torch.cat(parts, dim=2) if len(parts) > 1 else parts[0]
         return DecoderOutput(sample=frames) if return_dict else (frames,)
 

@@ -36,16 +36,19 @@ class FastDecoder:
 
     @torch.no_grad()
     def decode(
-        self, vae: Any, z: torch.Tensor, named: dict[str, Any], limit: int | None, may_split: bool
+        self, vae: Any, z: torch.Tensor, named: dict[str, Any], limit: float | None, may_split: bool
     ) -> Iterator[torch.Tensor]:
-        """Chunks of frames in the VAE's dtype. After an overflow or a lack of memory, it starts again."""
+        """Chunks of frames in the VAE's dtype. After an overflow or a lack of memory, it starts again.
+
+        `limit` is the most bytes that it may take. None forbids tiles.
+        """
         z = z.to(next(vae.decoder.conv_out.parameters()).dtype)
         ranks = self.ranks if may_split and self.ranks.can_split(z.shape[-2]) else Ranks()
         dtype, precision = self._precision(vae, z, named, ranks)
         room = ranks.least(_USABLE * min(free_bytes(z.device), limit or math.inf))
         delivered, has_run_out = 0, False
         while True:
-            tiling = self._tiling(vae, z, named, dtype, room, ranks)
+            tiling = tiles.whole(z) if limit is None else self._tiling(vae, z, named, dtype, room, ranks)
             is_last = self._is_channels_last(vae, z, named, dtype)
             try:
                 for index, chunk in enumerate(_attempt(working_copy(vae, dtype, is_last), z, named, tiling, ranks)):
@@ -59,7 +62,8 @@ class FastDecoder:
                     self.note = _describe(vae, precision, is_last, tiling, ranks)
                     return
             except RuntimeError as error:
-                if not is_out_of_memory(error) or has_run_out or ranks.size > 1:  # The other ranks would not follow.
+                may_retry = limit is not None and not has_run_out and ranks.size == 1  # Other ranks would not follow.
+                if not (may_retry and is_out_of_memory(error)):
                     raise
                 share = math.prod(tiling.tile) / (len(z) * z.shape[-2] * z.shape[-1])
                 room, has_run_out = _output_bytes(vae, z) + self._needs_of(vae, z, named, dtype).peak * share / 2, True

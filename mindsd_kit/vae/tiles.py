@@ -25,6 +25,10 @@ class Tiling(NamedTuple):
         return tuple(axis[0].stop - axis[0].start for axis in self)
 
 
+def whole(z: torch.Tensor) -> Tiling:
+    return Tiling._make([slice(0, size)] for size in (len(z), *z.shape[-2:]))
+
+
 def choose(samples: int, rows: int, columns: int, overlap: int, share: float, fewest_rows: int = 1) -> Tiling:
     """The least decoding, in tiles that hold at most this share of the latents. If none fit, the smallest tiles."""
     tilings = map(

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mindsd_kit import MindsdError, SparseAttention, load_config, patch, unpatch
 from mindsd_kit.meta_memory import peak_of
-from mindsd_kit.vae import decode_in_chunks, fast, limit_memory, tiles, trials
+from mindsd_kit.vae import decode_in_chunks, fast, limit_memory, require_tiling, tiles, trials
 from tests.support import families, vaes
 from tests.support.vaes import psnr
 
@@ -87,6 +87,19 @@ def test_it_tiles_only_to_stay_within_the_memory():
     vae.decode(z)  # counts the peak once
     assert peak_of(lambda: vae.decode(z)) <= whole * 3 // 4
     assert " tiles of " in decoder.note
+
+
+def test_the_tiling_flags_are_honoured():
+    vae, inputs = vaes.build("kl"), vaes.inputs("kl", 1, 24, 24)
+    vae.tile_latent_min_size, vae.tile_sample_min_size = 16, 16 * vae.decode(*inputs).sample.shape[-1] // 24
+    untiled, tiled = vae.decode(*inputs).sample, vae.tiled_decode(*inputs).sample
+    decoder = vaes.fast(vae)
+    limit_memory(vae, 1000)
+    require_tiling(vae, False)
+    assert psnr(vae.decode(*inputs).sample, untiled) > EXACT > psnr(tiled, untiled)
+    require_tiling(vae, True)
+    assert torch.equal(vae.decode(*inputs).sample, tiled)
+    assert "its own tiles were asked for" in decoder.note
 
 
 def test_an_accelerator_gets_no_tensor_past_32_bit_indices(monkeypatch):
