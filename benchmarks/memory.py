@@ -15,6 +15,7 @@ from typing import Any
 
 import diffusers
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from mindsd_kit.evaluate.wording import table
@@ -106,7 +107,9 @@ def write_wan_1_3b(folder: Path) -> int:
     with torch.device("meta"):
         model = diffusers.WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30)
     vae, scheduler = diffusers.AutoencoderKLWan(), diffusers.FlowMatchEulerDiscreteScheduler()
-    diffusers.WanPipeline(None, None, vae, scheduler).save_pretrained(folder)
+    unused = transformers.UMT5Config(vocab_size=8, d_model=8, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
+    text = transformers.ByT5Tokenizer(), transformers.UMT5EncoderModel(unused)
+    diffusers.WanPipeline(*text, vae, scheduler).save_pretrained(folder)
     model.save_config(folder / "transformer")
     index = json.loads((folder / "model_index.json").read_text())
     (folder / "model_index.json").write_text(json.dumps(index | {"transformer": ["diffusers", type(model).__name__]}))

@@ -77,7 +77,8 @@ def resolve(spec: ModelSpec, config: Config | None = None, will_load: bool = Tru
         if will_load:
             weights.check_packages(checkpoint, recipe)
             components |= weights.load_tokenizers(checkpoint, recipe)
-        skeleton = build_skeleton(checkpoint, recipe, components)
+        if will_load or chosen_loras:
+            skeleton = build_skeleton(checkpoint, recipe, components)
     if spec.scheduler is not None:
         schedulers.check_kept(skeleton, components["scheduler"], spec.scheduler)
     loras.check(chosen_loras, checkpoint, skeleton)

@@ -109,7 +109,7 @@ def test_failing_rows_are_recorded_and_tried_again(mindsd, made):
     Path("fault.json").unlink()
     write_rows(*COLOURS)
     assert mindsd(*BATCH, *FAILING, "--resume").code == 0
-    assert made[3:] == ["green", "red"]
+    assert made == ["red", "red", "green", "blue", "green", "red"]
     assert_complete(COLOURS)
 
 
