@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from mindsd_kit import __version__
-from mindsd_kit.cli import bench, calibrate, compare, generate, plan, tune, verify
+from mindsd_kit.cli import bench, calibrate, compare, generate, plan, serve, tune, verify
 from mindsd_kit.cli.console import notes_shown, say
 from mindsd_kit.errors import ArgumentError, MindsdError
 
@@ -36,6 +36,7 @@ app = typer.Typer(
 )
 app.command()(generate.generate)
 app.command()(plan.plan)
+app.command()(serve.serve)
 app.command()(compare.compare)
 app.command()(tune.tune)
 app.command()(calibrate.calibrate)

@@ -39,7 +39,7 @@ def read_requests(from_flags: Sequence[Request], prompts: Path | None = None) ->
         with problems.at(prompts, line):
             pairs = parse()
             notes |= {key: None for key, _ in pairs if NOTES.fullmatch(key)}
-            row = _clean_row([pair for pair in pairs if pair[0] not in notes], prompts.parent)
+            row = clean_row([pair for pair in pairs if pair[0] not in notes], prompts.parent)
             request = Request(**{**dict(defaults), **row, "file": prompts, "line": line})
             if request.name and (first := names.setdefault(request.name.casefold(), request)) is not request:
                 raise ArgumentError(f"the name {brief(request.name)} is on line {first.line} too; give each its own")
@@ -68,7 +68,7 @@ def _key_of(written: str) -> str:
     return key
 
 
-def _clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, Any]:
+def clean_row(pairs: list[tuple[str, object]], folder: Path) -> dict[str, Any]:
     row: dict[str, Any] = {}
     loras: list[Lora] = []
     is_vbench = any(written == "prompt_en" for written, _ in pairs)

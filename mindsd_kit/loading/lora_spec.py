@@ -26,7 +26,7 @@ class Lora(NamedTuple):
         component, name = (None, text) if os.path.isfile(find(text)) else split_component(text)
         file, colon, number = name.rpartition(":")
         has_strength = colon and not os.path.isfile(find(name)) and os.path.isfile(find(file))
-        lora = cls(find(file), component, _strength(number, text)) if has_strength else cls(find(name), component)
+        lora = cls(find(file), component, read_strength(number, text)) if has_strength else cls(find(name), component)
         try:
             with safe_open(lora.path, "numpy"):
                 return lora
@@ -38,7 +38,7 @@ class Lora(NamedTuple):
         return f"{component}{self.path}" + f":{self.strength:g}" * (self.strength != 1)
 
 
-def _strength(number: str, text: str) -> float:
+def read_strength(number: str, text: str) -> float:
     if found := re.fullmatch(r"\s*([-+]?(?:\d+[.,]?\d*|\.\d+))\s*(%?)\s*", number):
         strength = float(found[1].replace(",", ".")) / (100 if found[2] else 1)
         if abs(strength) <= _MAX_STRENGTH:

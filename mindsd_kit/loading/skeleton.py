@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -11,6 +12,8 @@ from mindsd_kit.attributes import overridden
 from mindsd_kit.errors import ArgumentError
 from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.recipe import Recipe
+
+_CHECKING = threading.Lock()  # A server checks one request while it runs another.
 
 
 class _InputsPassed(Exception):
@@ -54,6 +57,7 @@ def check_inputs(skeleton: Any, arguments: Mapping[str, Any]) -> None:
 
     # Any other error may only mean that the pipeline reached for its weights.
     with (
+        _CHECKING,
         overridden(skeleton, "check_inputs", check_and_stop),
         overridden(skeleton, "progress_bar", stop),
         contextlib.suppress(Exception),

@@ -20,13 +20,13 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def start_processes() -> None:
+def start_processes(init_method: str | None = None) -> None:
     """Join the other processes, unless that is done: on gloo, with NCCL or HCCL beside it."""
     if not dist.is_initialized():
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         known = dist.Backend.default_device_backend_map
         kinds = ["cpu", *([accelerator.type] if accelerator and known.get(accelerator.type, "gloo") != "gloo" else [])]
-        dist.init_process_group(",".join(f"{kind}:{known[kind]}" for kind in kinds))
+        dist.init_process_group(",".join(f"{kind}:{known[kind]}" for kind in kinds), init_method)
 
 
 class Group:
