@@ -15,6 +15,7 @@ import diffusers
 import torch
 
 import mindsd_kit
+from mindsd_kit.attributes import overridden
 from mindsd_kit.demo.pipeline import DemoPipeline, load_demo_pipeline
 from mindsd_kit.demo.vocabulary import ATTRIBUTES
 from mindsd_kit.evaluate.fidelity import psnr
@@ -39,7 +40,7 @@ class Run(NamedTuple):
 class GuidedDemo(DemoPipeline):
     """The demo model was trained without guidance, which is imitated here against the mean of all prompts."""
 
-    def __call__(self, **call: Any) -> Any:
+    def __call__(self, *args: Any, **call: Any) -> Any:
         model, mean = self.transformer, torch.cat([torch.full((len(words),), 1 / len(words)) for words in ATTRIBUTES])
 
         def guided(inputs: torch.Tensor, timestep: torch.Tensor, text: torch.Tensor, **options: Any) -> Any:
@@ -47,11 +48,8 @@ class GuidedDemo(DemoPipeline):
             return (uncond + GUIDANCE_SCALE * (cond - uncond),)
 
         vars(guided).update(dtype=model.dtype, cache_context=contextlib.nullcontext)
-        vars(self)["transformer"] = guided
-        try:
-            return DemoPipeline.__call__(self, **call)
-        finally:
-            vars(self)["transformer"] = model
+        with overridden(self, "transformer", guided):
+            return DemoPipeline.__call__(self, *args, **call)
 
 
 def replay(passes: int) -> Contender:

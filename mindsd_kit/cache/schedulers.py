@@ -51,7 +51,7 @@ def level_of(scheduler: Any, timestep: Any) -> Level:
         signal = (1 + sigma**2).rsqrt() if is_normalised else torch.ones_like(sigma)
         noise = sigma * signal
     size = (signal**2 + noise**2).sqrt()
-    factors = {
+    factors: dict[str, tuple[Scalar, Scalar]] = {
         "flow_prediction": (-noise, 1.0),
         "epsilon": (-noise / signal, 1 / signal),
         "v_prediction": (-noise / size, signal / size**2),

@@ -29,7 +29,7 @@ class Request(NamedTuple):
     """One pass that the pipeline asks for."""
 
     step: int
-    index: int  # timesteps since the window began
+    timestep_index: int  # since the window began
     latents: torch.Tensor
     arguments: Mapping[str, Any]  # whatever decides the answer, by name
     run: Callable[[], Any]
@@ -100,7 +100,7 @@ class Window:
 
     def _continues(self, request: Request) -> bool:
         now = self._round
-        if now is None or now.index != request.index:
+        if now is None or now.index != request.timestep_index:
             return False
         if now.is_over and now.index == 0:  # Each tile of a panorama takes a step. PNDM repeats only later timesteps.
             self._forget()
@@ -113,8 +113,8 @@ class Window:
             is_computed = before.is_computed  # the second half of a second-order step
         elif is_computed := not len(self._outputs) or self._placement.is_due(step, request.latents):
             self._placement.spend(step)
-        position = schedulers.position(self._scheduler, step, request.index)
-        return _Round(step, request.index, position, is_computed, request.latents)
+        position = schedulers.position(self._scheduler, step, request.timestep_index)
+        return _Round(step, request.timestep_index, position, is_computed, request.latents)
 
     def _compute(self, now: _Round, run: Callable[[], Any]) -> Any:
         output = run()

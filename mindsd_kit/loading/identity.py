@@ -61,7 +61,7 @@ def _stored(part: Part) -> object:
             configs = (cached(part.repo, f"{part.subfolder}/{name}".lstrip("/")) for name in _CONFIG_FILES)
             folder = Path(next(file for file in configs if isinstance(file, str))).parent
         settings = [_settings(json.loads(file.read_bytes())) for name in _CONFIG_FILES for file in folder.glob(name)]
-        weights = {}
+        weights: dict[str, object] = {}
         # Both readers map the file, so only the sampled values are read.
         for file in list(folder.glob("*.safetensors")) or folder.glob("*model*.bin"):
             if len(file.suffixes) == 1:  # A variant, such as model.fp16.safetensors, is never loaded.

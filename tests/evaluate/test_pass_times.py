@@ -58,11 +58,12 @@ def test_a_few_disturbed_passes_change_nothing(busy):
     assert rows == [("dense", 3, LAYERS), ("sparse", 5, LAYERS / 4)]
 
 
-def test_cached_passes_are_timed_apart(busy):
+def test_skipped_steps_take_no_time_and_do_not_pull_the_median_down(busy):
     config = {"method": "dense", "cache": {"method": "replay", "budget": "50%"}}
     result = compare(busy(lambda *_: 0), config, **{**CALL, "num_frames": 2, "num_inference_steps": 12})
     assert result.speed_up == 12 / len(result.report.computed_steps) == 2
-    assert {row["kind"]: row["median"] for row in result.to_dict()["passes"]["patched"]} == {"dense": 4, "cached": 0}
+    rows = [(row["kind"], row["passes"], row["median"]) for row in result.to_dict()["passes"]["patched"]]
+    assert rows == [("dense", 6, LAYERS)]
 
 
 def test_a_wholly_disturbed_dense_run_is_no_gain_and_is_warned_of(busy, tmp_path):
