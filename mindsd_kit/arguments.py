@@ -106,10 +106,10 @@ def token_layout(
 ) -> TokenLayout:
     """The layout that the public arguments describe, checked against BNSD `q` and `k`."""
     *_, frames, height, width = 1, *integers("grid", grid, [2, 3], "(frames, height, width) or (height, width)")
-    picture = Span.of_grid((frames, height, width))
+    visual = Span.of_grid((frames, height, width))
     text = [Span(int(text_len))] if integer("text_len", text_len, 0) else []
     check_choice("text_position", text_position, ("first", "last"))
-    tokens = picture.length + text_len
+    tokens = visual.length + text_len
     if q.shape[2] != tokens or k.shape[2] != tokens:
         raise ArgumentError(
             f"grid={tuple(grid)} and text_len={text_len} make {tokens} tokens, but q has {q.shape[2]} and k has "
@@ -123,4 +123,4 @@ def token_layout(
             raise ArgumentError(f"{name} is {flags.dtype} on {flags.device}; make it torch.bool on {q.device}")
         if flags.shape[0] not in (1, q.shape[0]) or flags.shape[1] != tokens:
             raise ArgumentError(f"{name} has shape {list(flags.shape)}; it needs [{q.shape[0]} or 1, {tokens}]")
-    return TokenLayout((*text, picture) if text_position == "first" else (picture, *text), key_mask, protect)
+    return TokenLayout((*text, visual) if text_position == "first" else (visual, *text), key_mask, protect)

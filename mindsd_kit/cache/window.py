@@ -25,7 +25,7 @@ _CHANGED = "steps were computed, beyond the budget if need be, because {} change
 MODEL = "the model"  # among a request's arguments. It changes when a second expert takes over, which needs no note.
 
 
-class Request(NamedTuple):
+class PassRequest(NamedTuple):
     """One pass that the pipeline asks for."""
 
     step: int
@@ -63,7 +63,7 @@ class Window:
         self._round: _Round | None = None
         estimate.begin_window(total)
 
-    def answer(self, request: Request) -> Any:
+    def answer(self, request: PassRequest) -> Any:
         """The pass's output, computed or forecast."""
         now = self._round if self._continues(request) else None
         if now is None:
@@ -98,7 +98,7 @@ class Window:
         if self.sampler is not None:
             self.sampler.hook.remove()
 
-    def _continues(self, request: Request) -> bool:
+    def _continues(self, request: PassRequest) -> bool:
         now = self._round
         if now is None or now.index != request.timestep_index:
             return False
@@ -107,7 +107,7 @@ class Window:
             self.sampler, now.is_over, now.is_doubtful = None, False, True
         return not now.is_over
 
-    def _begin_round(self, request: Request) -> _Round:
+    def _begin_round(self, request: PassRequest) -> _Round:
         step, before = request.step, self._round
         if before is not None and before.step == step and (before.is_computed or len(self._outputs)):
             is_computed = before.is_computed  # the second half of a second-order step

@@ -55,7 +55,7 @@ def _sides(name: str, shape: Any) -> Grid:
 def read_grid(name: str, shape: Sequence[int] | None, txt_len: int, x: torch.Tensor) -> Grid | None:
     if shape is None:
         if txt_len >= max(x.shape[2], 1):
-            raise ArgumentError(f"txt_len={txt_len} leaves none of the {x.shape[2]} tokens for the picture; lower it")
+            raise ArgumentError(f"txt_len={txt_len} leaves none of the {x.shape[2]} tokens for the video; lower it")
         return None
     grid = _sides(name, shape)
     if math.prod(grid) + txt_len != x.shape[2]:
@@ -77,8 +77,8 @@ def read_spans(video_spans: object, length: int) -> tuple[Span, ...]:
         if not isinstance(clip, Mapping) or clip.keys() != {"start", "latent_shape"}:
             raise ArgumentError(f"{name}={brief(clip)} must be {form}")
         start = arguments.integer(f"{name}['start']", clip["start"], end)
-        picture = Span.of_grid(_sides(f"{name}['latent_shape']", clip["latent_shape"]))
-        spans += [Span(start - end), picture]
-        if (end := start + picture.length) > length:
+        span = Span.of_grid(_sides(f"{name}['latent_shape']", clip["latent_shape"]))
+        spans += [Span(start - end), span]
+        if (end := start + span.length) > length:
             raise ArgumentError(f"{name} ends at token {end}, but q has {length}; check it and input_layout")
     return tuple(span for span in (*spans, Span(length - end)) if span.length)

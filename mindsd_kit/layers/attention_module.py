@@ -90,8 +90,8 @@ class SparseAttention:
 
         Args:
             layer: the layer's number, from 0.
-            references: the grids of reference images, whose tokens follow the picture's. They are as sparse as
-                the picture, unless `protect` marks them.
+            references: the grids of reference images, whose tokens follow the grid's. They are as sparse as
+                those, unless `protect` marks them.
             num_layers: needed only if the config selects layers by percentage.
             model: the name that the `model` key of a rule selects.
         """
@@ -134,18 +134,18 @@ def _token_layout(
         raise ArgumentTypeError(f"references={brief(references)} must be a list of grids, such as [(32, 32)]")
     if not references:
         return arguments.token_layout(q, k, grid, text_len, text_position, key_mask, protect)
-    pictures = [_picture("grid", grid), *(_picture(f"references[{i}]", x) for i, x in enumerate(references))]
-    length = sum(picture.length for picture in pictures)
+    visual_spans = [_grid_span("grid", grid), *(_grid_span(f"references[{i}]", x) for i, x in enumerate(references))]
+    length = sum(span.length for span in visual_spans)
     if not q.shape[2] == k.shape[2] == length + arguments.integer("text_len", text_len, 0):
         raise ArgumentError(
             f"grid={tuple(grid)}, references={brief(references)} and text_len={text_len} make {length + text_len} "
             f"tokens, but q has {q.shape[2]} and k has {k.shape[2]}; check them and `layout`"
         )
     as_one = arguments.token_layout(q, k, (1, length), text_len, text_position, key_mask, protect)
-    spans = tuple(part for span in as_one.spans for part in (pictures if span.grid else [span]))
+    spans = tuple(part for span in as_one.spans for part in (visual_spans if span.grid else [span]))
     return dataclasses.replace(as_one, spans=spans)
 
 
-def _picture(name: str, grid: Sequence[int]) -> Span:
+def _grid_span(name: str, grid: Sequence[int]) -> Span:
     *_, frames, height, width = 1, *arguments.integers(name, grid, [2, 3], "(frames, height, width) or (height, width)")
     return Span.of_grid((frames, height, width))

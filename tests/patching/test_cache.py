@@ -19,7 +19,7 @@ QUICK = ("cogvideox", "flux_3", "z_image")
 TRANSFORMERS = [
     pytest.param(name, marks=() if name in QUICK else pytest.mark.full)
     for name in families.BUILDERS
-    if name not in ("sd", "sdxl", "qwen_image_edit")  # UNets, and a slow twin of qwen_image
+    if name not in ("sd", "sdxl", "qwen_image_edit")  # UNets, and a slow duplicate of qwen_image
 ]
 BOTH = pytest.mark.parametrize("cache", [REPLAY, ALWAYS], ids=["replay", "first_block"])
 

@@ -92,9 +92,9 @@ def test_autocast_applies_as_it_does_to_sdpa(method):
 def test_a_copied_model_counts_its_own_calls():
     qkv, attention = oracle.random_qkv(), SparseAttention(CONFIG)
     attention(*qkv, grid=(10, 20), layer=0)
-    twin = copy.deepcopy(attention)
-    twin(*qkv, grid=(10, 20), layer=1)
-    assert (attention.report().sparse_calls, twin.report().sparse_calls) == (1, 2)
+    duplicate = copy.deepcopy(attention)
+    duplicate(*qkv, grid=(10, 20), layer=1)
+    assert (attention.report().sparse_calls, duplicate.report().sparse_calls) == (1, 2)
 
 
 @pytest.mark.full

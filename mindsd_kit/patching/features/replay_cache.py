@@ -9,7 +9,7 @@ import torch
 from mindsd_kit.cache import placement
 from mindsd_kit.cache.estimate import Estimate
 from mindsd_kit.cache.tensors import tensors_in
-from mindsd_kit.cache.window import EDITED, MODEL, Request, Window
+from mindsd_kit.cache.window import EDITED, MODEL, PassRequest, Window
 from mindsd_kit.patching import upstream
 from mindsd_kit.patching.context import Generation, Pass, State
 from mindsd_kit.patching.features.cache import Call, StepCache
@@ -56,7 +56,7 @@ class ReplayCache(StepCache):
 
         generation.engine.count_cached(1, layers)
         asked = {MODEL: self.patched.name, **self._settings(current, state), **arguments}
-        return state.window.answer(Request(step.number, current.index or 0, latents, asked, run))
+        return state.window.answer(PassRequest(step.number, current.index or 0, latents, asked, run))
 
     def report(self, generation: Generation, report: Report) -> Report:
         estimate = generation.state(_Replay).estimate

@@ -11,13 +11,13 @@ from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.arrangement import Arrangement, in_blocks
 from mindsd_kit.sparse.planning.orders import static_order, window_order
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _STRIDE = 8
 _SCORES_AT_ONCE = 2**24  # per sample; a long video has some 10**8 for each head
 
 
-def plan(request: Request, options: AdaBsaOptions) -> BlockPlan:
+def plan(request: PlanRequest, options: AdaBsaOptions) -> BlockPlan:
     q, k = request.q, request.k
     tokens = Arrangement.of(request, static_order(request.layout.spans, window_order, (1, 1, 1), False, q.device))
     q, k = (reorder(x, tokens.order).masked_fill_(~tokens.real[..., None], 0) for x in (q, k))
@@ -29,14 +29,16 @@ def plain_mask(
     q: torch.Tensor, k: torch.Tensor, options: AdaBsaOptions, sparsity: float, block: int, scale: float, causal: bool
 ) -> torch.Tensor:
     """The block mask for calls that no token layout describes: causal ones, and those whose lengths differ."""
-    request = Request(q.detach(), k.detach(), TokenLayout((Span(k.shape[2]),)), sparsity, (block, block), scale)
+    request = PlanRequest(q.detach(), k.detach(), TokenLayout((Span(k.shape[2]),)), sparsity, (block, block), scale)
     real = torch.ones(1, 1, k.shape[2], dtype=torch.bool, device=k.device)
     mass = _block_mass(request, request.q, request.k, real, causal)
     visible = torch.ones_like(mass[:1, :1], dtype=torch.bool)
     return _select(request, options, mass, visible.tril() if causal else visible)
 
 
-def _block_mass(request: Request, q: torch.Tensor, k: torch.Tensor, real: torch.Tensor, causal: bool) -> torch.Tensor:
+def _block_mass(
+    request: PlanRequest, q: torch.Tensor, k: torch.Tensor, real: torch.Tensor, causal: bool
+) -> torch.Tensor:
     """Estimated attention between blocks, `[B, N, query blocks, key blocks]`, as in XAttention.
 
     The mean logit on the antidiagonal of a small tile stands for the tile: it meets each row and column once.
@@ -65,7 +67,7 @@ def _block_mass(request: Request, q: torch.Tensor, k: torch.Tensor, real: torch.
     return torch.cat(parts, dim=2).nan_to_num()
 
 
-def _select(request: Request, options: AdaBsaOptions, mass: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
+def _select(request: PlanRequest, options: AdaBsaOptions, mass: torch.Tensor, free: torch.Tensor) -> torch.Tensor:
     """Of the `free` blocks, the sink and the recent ones, and on top the heaviest of the rest."""
     rank = free.cumsum(dim=3, dtype=torch.int32)
     fixed = torch.zeros_like(free)
@@ -85,7 +87,7 @@ def _select(request: Request, options: AdaBsaOptions, mass: torch.Tensor, free: 
     return chosen.view(torch.bool) | (free & fixed)
 
 
-def _own_blocks(request: Request) -> torch.Tensor:
+def _own_blocks(request: PlanRequest) -> torch.Tensor:
     """`[query blocks, key blocks]`: True where the two share a position."""
     q, k, (q_block, k_block) = request.q, request.k, request.block_size
     rows = torch.arange(0, q.shape[2], q_block, device=q.device)[:, None]

@@ -11,12 +11,12 @@ from mindsd_kit.sparse.planning.arrangement import Arrangement
 from mindsd_kit.sparse.planning.error_limit import choose_blocks
 from mindsd_kit.sparse.planning.orders import static_order, window_order
 from mindsd_kit.sparse.planning.outlying_keys import merged_outliers
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _WINDOW = (1, 8, 8)
 
 
-def plan(request: Request, options: AdaptiveOptions) -> BlockPlan:
+def plan(request: PlanRequest, options: AdaptiveOptions) -> BlockPlan:
     q, k, layout, run = request.q, request.k, request.layout, request.run
     q_block, k_block = request.block_size
     first_frame = options.protect_first_frame

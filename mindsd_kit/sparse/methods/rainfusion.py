@@ -6,10 +6,10 @@ from mindsd_kit.kernels.planning.moments import MOMENTS
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.arrangement import Arrangement, add_blocks
 from mindsd_kit.sparse.planning.orders import static_order, window_order
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 
-def plan(request: Request, options: RainFusionOptions) -> BlockPlan:
+def plan(request: PlanRequest, options: RainFusionOptions) -> BlockPlan:
     q, k = request.q, request.k
     static = static_order(request.layout.spans, window_order, options.window, options.protect_first_frame, q.device)
     tokens = Arrangement.of(request, static)

@@ -15,13 +15,13 @@ from mindsd_kit.kernels.ordering import without_autocast
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.arrangement import Arrangement
 from mindsd_kit.sparse.planning.orders import GridOrder, StaticOrder, lattice_order, static_order, window_order
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _SAMPLED_QUERIES, _SAMPLED_KEYS = 128, 1024
 _WHOLE = 2**31  # a window side that covers any grid
 
 
-def plan(request: Request, options: RainFusionV1Options) -> BlockPlan:
+def plan(request: PlanRequest, options: RainFusionV1Options) -> BlockPlan:
     start, (frames, height, width) = request.layout.first_grid()
     # A band would hide reference images, which come after the video's tokens, from most of those.
     references = torch.arange(request.layout.length, device=request.q.device) >= start + frames * height * width
@@ -61,11 +61,11 @@ def _band_start(centre: torch.Tensor, width: torch.Tensor | int, total: torch.Te
     return (centre - width // 2).clamp(min=0).clamp(max=total - width)
 
 
-def _per_query_head(x: torch.Tensor, request: Request) -> torch.Tensor:
+def _per_query_head(x: torch.Tensor, request: PlanRequest) -> torch.Tensor:
     return x.repeat_interleave(request.q.shape[1] // request.k.shape[1], dim=1)
 
 
-def _recall(request: Request, tokens: torch.Tensor) -> torch.Tensor:
+def _recall(request: PlanRequest, tokens: torch.Tensor) -> torch.Tensor:
     """The softmax mass inside the band, when `tokens` attend only each other, as `[B, key heads, 1]`."""
     rows = torch.arange(0, len(tokens), math.ceil(len(tokens) / _SAMPLED_QUERIES), device=tokens.device)
     width = request.blocks_to_keep(len(tokens))

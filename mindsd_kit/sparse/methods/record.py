@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindsd_kit.plan import BlockPlan
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,6 @@ class Method:
         orders_by_content: under these options, its orders are worth keeping, and it takes earlier ones.
     """
 
-    plan: Callable[[Request, Any], BlockPlan]
+    plan: Callable[[PlanRequest, Any], BlockPlan]
     uses_block_stats: bool = False
     orders_by_content: Callable[[Any], bool] = lambda options: False

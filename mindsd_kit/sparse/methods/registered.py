@@ -9,12 +9,12 @@ from mindsd_kit.errors import ArgumentError
 from mindsd_kit.plan import BlockPlan, block_count
 from mindsd_kit.sparse.planning.arrangement import Arrangement
 from mindsd_kit.sparse.planning.orders import StaticOrder
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 Generator = Callable[..., torch.Tensor]
 
 
-def plan(name: str, generator: Generator, request: Request, options: dict[str, Any]) -> BlockPlan:
+def plan(name: str, generator: Generator, request: PlanRequest, options: dict[str, Any]) -> BlockPlan:
     layout = request.layout
     start, grid = layout.first_grid()
     length = grid[0] * grid[1] * grid[2]

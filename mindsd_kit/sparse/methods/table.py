@@ -18,7 +18,7 @@ from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.methods import ada_bsa, adaptive, dense, rainfusion, rainfusion_v1, registered, window
 from mindsd_kit.sparse.methods.record import Method
 from mindsd_kit.sparse.planning.error_limit import choose_blocks
-from mindsd_kit.sparse.planning.request import Earlier, Request
+from mindsd_kit.sparse.planning.request import Earlier, PlanRequest
 
 METHODS = {
     "auto": adaptive.ADAPTIVE,  # sparse/payoff.py gives it the window order where only that pays
@@ -69,7 +69,7 @@ def plan_blocks(
     record, traits = METHODS[method], traits_for(backend, q.device, q.dtype, q.shape[2], precision)
     if block_size is None:
         block_size = traits.fine_blocks if record.uses_block_stats else (128, 128)
-    request = Request(
+    request = PlanRequest(
         q.detach(),
         k.detach(),
         layout,

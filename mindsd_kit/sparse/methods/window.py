@@ -9,12 +9,12 @@ from mindsd_kit.layout import Grid
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.arrangement import Arrangement, add_blocks, in_blocks
 from mindsd_kit.sparse.planning.orders import cells, snake_order, static_order
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _VIDEO_TILE, _IMAGE_TILE = (2, 8, 8), (1, 8, 16)  # one block each
 
 
-def plan(request: Request, options: WindowOptions) -> BlockPlan:
+def plan(request: PlanRequest, options: WindowOptions) -> BlockPlan:
     layout, device = request.layout, request.q.device
     tile = options.tile or (_VIDEO_TILE if layout.first_grid()[1][0] > 1 else _IMAGE_TILE)
     tokens = Arrangement.of(request, static_order(layout.spans, snake_order, tile, options.protect_first_frame, device))
@@ -48,7 +48,7 @@ def _lowest(x: torch.Tensor, block: int) -> torch.Tensor:
     return top - _highest(top - x, block)
 
 
-def _closeness(request: Request, place: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+def _closeness(request: PlanRequest, place: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     """Scores whose best blocks form the window that `sparsity` leaves room for, with the grid's proportions."""
     q_block, k_block = request.block_size
     middle = (place + 0.5) / count

@@ -13,7 +13,7 @@ from mindsd_kit.kernels.ordering import pad_flags
 from mindsd_kit.kernels.planning.select import SELECT
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.orders import StaticOrder
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _FREE, _PROTECTED, _PROTECTED_PADDING, _PADDING = range(4)
 
@@ -25,7 +25,7 @@ def in_blocks(flags: torch.Tensor, block: int) -> torch.Tensor:
 
 
 def add_blocks(
-    request: Request, plan: BlockPlan, scores: torch.Tensor, share: Fraction, threshold: torch.Tensor | None = None
+    request: PlanRequest, plan: BlockPlan, scores: torch.Tensor, share: Fraction, threshold: torch.Tensor | None = None
 ) -> BlockPlan:
     """The plan with the best `share` of each row's other blocks, and with those that reach its threshold."""
     mask = request.run(SELECT, scores, plan.block_mask, plan.key_lengths, plan.block_size[1], share, threshold)
@@ -48,7 +48,7 @@ class Arrangement:
     kinds: torch.Tensor | None  # [B or 1, 1, S], by token, where they can differ from call to call
 
     @staticmethod
-    def of(request: Request, static: StaticOrder) -> "Arrangement":
+    def of(request: PlanRequest, static: StaticOrder) -> "Arrangement":
         layout = request.layout
         if layout.protect is None and layout.key_mask is None:
             return _by_geometry(static, request.block_size)

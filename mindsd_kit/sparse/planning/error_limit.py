@@ -14,7 +14,7 @@ from mindsd_kit.kernels.planning.rank import RANK, BlockStats
 from mindsd_kit.plan import BlockPlan
 from mindsd_kit.sparse.planning.arrangement import add_blocks
 from mindsd_kit.sparse.planning.ladder import LEVELS, Ladder
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _LEAST_EMPHASIS = 0.02
 _PROBED_ROWS = 64
@@ -23,7 +23,7 @@ _STANDARD_ERRORS = 6.0  # So wide a margin gave the least work on captured atten
 
 
 def choose_blocks(
-    request: Request, plan: BlockPlan, share: Fraction, key_metric: torch.Tensor | None = None
+    request: PlanRequest, plan: BlockPlan, share: Fraction, key_metric: torch.Tensor | None = None
 ) -> BlockPlan:
     """Adds each row's best `share` of blocks to the plan, and then, by priority, what each head needs for the limit."""
     stats = BlockStats(request.q, request.k, request.v, plan, key_metric, request.run)
@@ -45,7 +45,7 @@ def _emphasis(variances: torch.Tensor) -> torch.Tensor:
     return (variances / variances.amax(dim=2, keepdim=True)).nan_to_num_(nan=1).clamp_(min=_LEAST_EMPHASIS)[..., None]
 
 
-def _threshold(request: Request, plan: BlockPlan, priority: torch.Tensor, limit: float) -> torch.Tensor:
+def _threshold(request: PlanRequest, plan: BlockPlan, priority: torch.Tensor, limit: float) -> torch.Tensor:
     """`[B, N]`. In here, the heads of all samples stand in a row."""
     q, k, v, heads = request.q, request.k, request.v, request.q.shape[:2]
     real_blocks = plan.keys_per(plan.block_size[1], k)[:, None, None] > 0

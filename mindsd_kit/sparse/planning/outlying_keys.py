@@ -8,13 +8,13 @@ import torch
 from mindsd_kit.kernels.ordering import inverse
 from mindsd_kit.kernels.planning.moments import MOMENTS
 from mindsd_kit.sparse.planning.arrangement import Arrangement
-from mindsd_kit.sparse.planning.request import Request
+from mindsd_kit.sparse.planning.request import PlanRequest
 
 _FAR = 3.0  # times the mean squared distance from a group's mean
 _HEAVY_TAIL = 0.4  # of all squared distance. Where the far keys have less, they are better off among their likes.
 
 
-def merged_outliers(request: Request, tokens: Arrangement, key_metric: torch.Tensor, group: int) -> torch.Tensor:
+def merged_outliers(request: PlanRequest, tokens: Arrangement, key_metric: torch.Tensor, group: int) -> torch.Tensor:
     """The keys with all outliers moved to one ordinary point. Grouping keeps those together, however many they are."""
     k, counts = request.k, tokens.free_count.expand(len(request.k))
     moments = request.run(MOMENTS, k, tokens.order, counts, group, key_metric)

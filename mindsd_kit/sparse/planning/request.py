@@ -22,7 +22,7 @@ class Earlier(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
     q: torch.Tensor  # BNSD, in the model's order
     k: torch.Tensor
     layout: TokenLayout
