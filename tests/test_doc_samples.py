@@ -69,7 +69,7 @@ def the_mask_is_sparse_and_the_orders_are_permutations(ran):
 
 def the_generator_gets_its_option(ran):
     q, k = torch.randn(2, 1, 1, 1280, 8)
-    mask, *_ = ran.masks.generate("band", q, k, grid=(5, 16, 16), sparsity=0.8, options=ran.config.options)
+    mask, *_ = ran.masks.generate("band", q, k, grid=(5, 16, 16), sparsity=0.8, **ran.config.options)
     assert mask[0, 0, 0].tolist() == [True] * 4 + [False] * 6
 
 
@@ -102,8 +102,9 @@ def rope_keeps_the_norms_unit_size(ran):
 
 
 def the_weights_have_8_bits(ran):
-    assert ran.pipe.transformer.blocks[0].ffn.net[2].weight.element_size() == 1
-    assert 0 < distance_from_stock(ran.pipe) < 0.1
+    layer, stock = (pipe.transformer.blocks[0].ffn.net[2] for pipe in (ran.pipe, small_wan()))
+    assert layer.weight.element_size() == 1
+    assert oracle.error(layer.dequantize(), stock.weight.detach()) < 2**-4  # FP8 has three bits of mantissa.
 
 
 def every_step_ran(ran):

@@ -137,7 +137,8 @@ def _mismatch(comparisons: Sequence[Comparison], usual_limit: float) -> str | No
         if result.shape != expected.shape:
             return f"it returned shape {list(result.shape)}, not {list(expected.shape)}"
         difference = torch.where(result == expected, 0, result - expected)  # equal infinities agree
-        error = float(difference.norm() / expected.nan_to_num(neginf=0).norm())
+        size = expected.nan_to_num(neginf=0).norm()
+        error = float(difference.norm() / size) if difference.any() else 0.0  # The right result may be all zeros.
         if not error <= limit:
             return f"its relative error is {error:.2g}, and the limit {limit:g}"
     return None

@@ -84,6 +84,7 @@ def install():
     _setup_privateuseone_for_python_backend("npu")
     torch.npu.get_rng_state = lambda device: torch.get_rng_state()  # Its random numbers are the CPU's.
     torch.npu.set_rng_state = lambda state, device: torch.set_rng_state(state)
+    torch.npu.empty_cache = lambda: None
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     _Factories().__enter__()
     _Constructors().__enter__()

@@ -75,4 +75,4 @@ def test_compat_reaches_the_fused_operators_unless_told_not_to(calls, caplog):
     oracle.assert_matches(script("npu", False), script("cpu", False))
     assert not calls
     assert oracle.error(script("npu", True), script("cpu", True)) < 2**-10  # The tables are rounded too.
-    assert (set(calls), caplog.messages) == ({model.__name__ for model in layer_contracts.MODELS}, [])
+    assert (set(calls), caplog.messages) == ({"npu_rms_norm", "npu_rotary_mul", "npu_fast_gelu"}, [])

@@ -113,7 +113,7 @@ def test_offload_and_dtypes(models):
         (["--model", "{}/flux", "--ulysses", "3"], "does not divide"),
         (["--ulysses", "2"], "torchrun"),
         (["--guidance-parallel"], "torchrun --nproc-per-node 2"),
-        (["--model", "{}/flux", "--guidance-parallel"], "FluxPipeline has not been tested"),
+        (["--model", "{}/flux", "--guidance-parallel"], "torchrun --nproc-per-node 2"),
         (["--model", "{}/flux"], "needs --prompt"),
         (["--model", "{}/wan-i2v", "--prompt", "a"], "needs --image"),
         (["--model", "{}/flux", "--prompt", "a", "--frames", "5"], "--frames is not taken by FluxPipeline"),

@@ -142,6 +142,7 @@ def test_the_scale_of_the_values_does_not_matter(unit):
 
 @pytest.mark.parametrize("which", range(3))
 @pytest.mark.parametrize("junk", [math.nan, math.inf])
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_what_is_not_finite_is_reported(which, junk):
     torch.manual_seed(0)
     qkv = oracle.clustered_qkv()

@@ -34,6 +34,7 @@ def work_at(attention, qkv, step, total, layer=0, **arguments):
         ({"dense_first_steps": 1, "rules": [{"steps": 0, "sparsity": 0.5}]}, 2, [0]),
     ],
 )
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_exactly_the_configured_steps_are_dense(qkv, config, total, dense):
     attention = SparseAttention(config)
     assert [step for step in range(total) if work_at(attention, qkv, step, total) is None] == dense
@@ -78,6 +79,7 @@ def test_report(qkv):
     assert "20.0% of dense" in str(report)
 
 
+@pytest.mark.usefixtures("short_sequences_are_sparse")
 def test_without_a_step_schedules_are_off_and_the_report_says_so(qkv):
     attention = SparseAttention({"dense_first_steps": "100%"})
     attention(*qkv, grid=GRID, layer=0)
