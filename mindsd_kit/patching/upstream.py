@@ -184,7 +184,9 @@ PROGRESS_BAR = "_progress_bar_config"
 
 def device_of(pipeline: object, default: Any = "cpu") -> torch.device:
     """Where it runs, also when it is offloaded."""
-    return torch.device(getattr(pipeline, "_execution_device", getattr(pipeline, "device", default)))
+    with contextlib.suppress(StopIteration):  # diffusers raises that for a component without weights.
+        return torch.device(getattr(pipeline, "_execution_device", getattr(pipeline, "device", default)))
+    return torch.device(default)
 
 
 def timesteps_run(pipeline: object, scheduled: int) -> int:
