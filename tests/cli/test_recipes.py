@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from mindsd_kit import MindsdError, Session, load_config
-from mindsd_kit.generation import running
+from mindsd_kit.generation import framing, running
 from mindsd_kit.generation.request import Request
 from mindsd_kit.loading import checks, placing, weights
 from mindsd_kit.loading.checkpoint import Checkpoint
@@ -164,7 +164,6 @@ def test_a_picture_keeps_its_shape(folder_of, tmp_path, name, picture, given, si
         ("CogVideoX 1.5", "--video cat.png", "needs a video of at least 8"),
         pytest.param("Wan Animate", "--image cat.png", "needs --arg pose_video", marks=pytest.mark.full),
         pytest.param("HunyuanVideo 1.5", "--width 640", "give both, or neither", marks=pytest.mark.full),
-        pytest.param("MiniMax-H3", "--frames 81", "from 108 to 345", marks=pytest.mark.full),
     ],
 )
 def test_refused_before_the_download(mindsd, folder_of, monkeypatch, name, flags, message):
@@ -173,6 +172,13 @@ def test_refused_before_the_download(mindsd, folder_of, monkeypatch, name, flags
     result = mindsd("generate", "--model", folder_of(name), "--prompt", "a", *flags.split())
     assert result.code == 2
     assert message in result.err
+
+
+def test_a_length_that_the_model_does_not_take_is_refused():
+    """Not through the command, which first asks for the torchvision that this model needs."""
+    recipe = next(recipe for recipe in RECIPES if recipe.name == "MiniMax-H3")
+    with pytest.raises(MindsdError, match="frames 81: MiniMax-H3 takes from 108 to 345"):
+        framing.check_size(Request(frames=81), recipe)
 
 
 @pytest.mark.parametrize(
