@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from mindsd_kit import MindsdError, Session, place
 from mindsd_kit.loading.memory import disk, hardware, upstream
+from mindsd_kit.loading.memory.placer import Placer
 from mindsd_kit.quantization import is_quantized
 from tests.support.placed import MB, SIZE, heavy_wan, lora_weights
 
@@ -102,6 +103,18 @@ def test_a_decode_that_runs_out_is_done_in_tiles_for_that_size_only(gpu):
         running_out(gpu, lambda _: False)
         frames(session)
         assert not pipe.vae.use_tiling
+
+
+def test_a_fast_decode_that_runs_out_is_not_blamed_on_the_denoiser(monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    blamed = []
+    monkeypatch.setattr("mindsd_kit.vae.trials.half_precision", run_out)
+    monkeypatch.setattr(Placer, "_step_down", lambda _, __, failed: blamed.extend(failed))
+    with pytest.raises(MindsdError, match="out of memory"):
+        frames(Session(heavy_wan(experts=1), "dense", decode="fast", device="cpu", memory="1GB"))
+    assert blamed == ["vae"]
 
 
 def test_a_limit_that_cannot_hold_is_refused_before_weights_load(folder, monkeypatch):

@@ -17,7 +17,7 @@ from mindsd_kit.loading.memory.planner import Planner, stage_of
 from mindsd_kit.loading.memory.workload import Workload
 from mindsd_kit.parallel.checks import ranks_per_job
 from mindsd_kit.patching.upstream import uncompiled
-from mindsd_kit.vae import limit_memory
+from mindsd_kit.vae import FastDecoder, limit_memory
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -121,7 +121,8 @@ class Placer:
         owners = {id(module): name for name, model in self.planner.models.items() for module in model.modules()}
         while error is not None:
             for frame, _ in traceback.walk_tb(error.__traceback__):
-                name = owners.get(id(frame.f_locals.get("self")))
+                caller = frame.f_locals.get("self")  # The fast decode runs copies of the VAE's modules.
+                name = "vae" if isinstance(caller, FastDecoder) else owners.get(id(caller))
                 if name and stage_of(name, self.planner.models[name]) != "denoise":
                     return [name]
             error = error.__context__
