@@ -51,8 +51,9 @@ class Job:
 
     def __call__(self, **changes):
         arguments = {**self.arguments, **changes}
-        if self.pack and arguments["latents"] is not None:
-            arguments["latents"] = self.pack(arguments["latents"])
+        if isinstance(arguments.get("latents"), torch.Tensor):
+            latents = arguments["latents"].clone()  # SkyReels' diffusion forcing writes to them, and returns them.
+            arguments["latents"] = self.pack(latents) if self.pack else latents
         return self.pipe(**arguments, generator=torch.Generator().manual_seed(1))[0]
 
     @property
