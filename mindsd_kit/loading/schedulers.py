@@ -17,14 +17,15 @@ _SHORT_NAMES = {
     "ddim": ("DDIMScheduler", "CogVideoXDDIMScheduler"),
     "ddpm": ("DDPMScheduler",),
     "deis": ("DEISMultistepScheduler",),
-    "dpm": ("DPMSolverMultistepScheduler", "CogVideoXDPMScheduler"),
-    "euler": ("EulerDiscreteScheduler", "FlowMatchEulerDiscreteScheduler"),
+    "dpm": ("DPMSolverMultistepScheduler", "CogVideoXDPMScheduler", "EDMDPMSolverMultistepScheduler"),
+    "euler": ("EulerDiscreteScheduler", "FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler"),
     "euler_a": ("EulerAncestralDiscreteScheduler",),
     "heun": ("HeunDiscreteScheduler", "FlowMatchHeunDiscreteScheduler"),
     "lcm": ("LCMScheduler", "FlowMatchLCMScheduler"),
     "pndm": ("PNDMScheduler",),
     "unipc": ("UniPCMultistepScheduler",),
 }
+_SPECIAL_SCHEDULES = {"snr_shift_scale", "sigma_data"}  # the settings that mark CogVideoX's and EDM's
 
 
 def replacement(checkpoint: Checkpoint, name: str | None, shift: float | None) -> dict[str, Any]:
@@ -59,8 +60,10 @@ def _named(name: str, own: Any, checkpoint: Checkpoint) -> Any:
         fix = f"choose from: {', '.join(suited)}" if suited else "leave it out"
         problem = max(map(str, problems.values()), key=lambda problem: problem.startswith("its loop"))
         raise ArgumentError(f"--scheduler {name} does not suit {checkpoint.label}, since {problem}; {fix}")
+    # DDIM and DDPM clip to the range of pixels unless they are told otherwise, which would ruin latents.
+    unclipped = {"clip_sample": False} if "clip_sample" in _arguments(kind).keys() - own.config.keys() else {}
     try:
-        return kind.from_config(own.config, **_flow_settings(kind, own))
+        return kind.from_config(own.config, **unclipped, **_flow_settings(kind, own))
     except (ValueError, NotImplementedError, ImportError) as error:
         raise ArgumentError(f"--scheduler {name} cannot take this model's schedule ({error}); choose another") from None
 
@@ -87,7 +90,7 @@ def _problem(kind: Any, own: Any, pipeline_class: type) -> str | None:
         return "that is a flow-matching model"
     if not _is_flow(own) and "shift" in _arguments(kind):
         return "that is no flow-matching model"
-    if ("snr_shift_scale" in _arguments(kind)) != ("snr_shift_scale" in _arguments(type(own))):  # CogVideoX's own
+    if _SPECIAL_SCHEDULES & (_arguments(kind).keys() ^ _arguments(type(own)).keys()):
         return "the model was trained on another noise schedule"
     if not (calls := _scheduler_calls(pipeline_class)).get("step"):
         return None  # The loop is elsewhere, as in a modular pipeline.

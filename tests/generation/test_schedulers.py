@@ -12,6 +12,7 @@ OWN = {
     "wan": (d.WanPipeline, pipelines.wan_scheduler()),
     "hunyuan": (d.HunyuanVideoPipeline, d.FlowMatchEulerDiscreteScheduler(shift=7.0)),
     "cog": (d.CogVideoXPipeline, d.CogVideoXDDIMScheduler()),
+    "playground": (d.StableDiffusionXLPipeline, d.EDMDPMSolverMultistepScheduler(sigma_max=70.0)),
 }
 
 
@@ -26,7 +27,9 @@ def chosen(model, name, shift=None):
 @pytest.mark.parametrize(
     ("model", "name", "shift", "kind", "settings"),
     [
-        ("ddpm", " DDIM", None, d.DDIMScheduler, {"beta_end": 0.03}),
+        ("ddpm", " DDIM", None, d.DDIMScheduler, {"beta_end": 0.03, "clip_sample": True}),
+        ("sd", "ddim", None, d.DDIMScheduler, {"clip_sample": False}),
+        ("playground", "euler", None, d.EDMEulerScheduler, {"sigma_max": 70}),
         ("ddpm", "dpmsolvermultistepscheduler", None, d.DPMSolverMultistepScheduler, {"beta_end": 0.03}),
         ("sd", "euler", None, d.EulerDiscreteScheduler, {"prediction_type": "v_prediction"}),
         ("sd", "Euler-A", None, d.EulerAncestralDiscreteScheduler, {"beta_end": 0.03}),
@@ -55,6 +58,8 @@ def test_a_name_picks_the_class_that_suits_the_model_and_keeps_its_schedule(mode
         ("sd", "euler", 3, "has no flow shift"),
         ("wan", "ddim", None, "is a flow-matching model"),
         ("hunyuan", "dpm", None, "passes sigmas to set_timesteps"),
+        ("playground", "ddim", None, "another noise schedule; choose from: dpm, euler"),
+        ("sd", "EDMEulerScheduler", None, "another noise schedule"),
         ("cog", "euler", None, "noise schedule|no flow-matching"),
     ],
 )
