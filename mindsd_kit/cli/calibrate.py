@@ -1,5 +1,6 @@
 """`mindsd calibrate`."""
 
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,6 +59,9 @@ def calibrate(
     place = devices.pick_device(device)
     kind = devices.pick_dtype(dtype, place)
     sizes = [calibrating.CallSize("", each, heads or 12, head_size or 128) for each in dict.fromkeys(tokens or ())]
+    if model is None and not tokens:  # What this run does not meet may be just as stale, and is timed when it is met.
+        with contextlib.suppress(OSError):
+            profile.ProfileFile(place).path.unlink()
     with libraries_print_to_stderr(), devices.out_of_memory_explained("free the device, or time a smaller size"):
         if model is not None:
             resolved = resolve(ModelSpec(model, device=device, dtype=dtype))

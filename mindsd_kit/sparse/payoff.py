@@ -9,11 +9,12 @@ import torch
 
 from mindsd_kit.kernels import profile
 from mindsd_kit.kernels.attention.kernels import traits_for
-from mindsd_kit.kernels.dense.timing import NEAR_TIE, dense_run, kernel_timing, sparse_precision
+from mindsd_kit.kernels.dense.timing import NEAR_TIE, dense_run, kernel_timing, most_heads, sparse_precision
 from mindsd_kit.kernels.dispatch import KernelFault, Route, refuse_reference
 from mindsd_kit.kernels.profile import clock
 from mindsd_kit.kernels.profile.records import CallClass, KernelTiming, PlanningTiming
 from mindsd_kit.layout import Span, TokenLayout
+from mindsd_kit.sparse.methods.table import BUILT_IN
 from mindsd_kit.sparse.reuse import Cost, PlanMemory
 from mindsd_kit.sparse.schedule import Layer, Settings, Step
 from mindsd_kit.sparse.sparse_call import Means, attend_sparsely
@@ -23,6 +24,9 @@ _POOLED_WORK = 0.03  # of the pooled keys that stand in for skipped blocks
 # which errs about three times as much. A layer that needs still more goes dense once that is known.
 _LIMIT_WORK, _LIMIT_WORK_IN_WINDOWS = 0.1, 0.5
 _WORTH_A_TRY = 0.85  # of the dense time. Under a limit the work is a guess, and a wrong one costs a slow call.
+# Planning's launches take the host as long for one head as for all. So it is timed on heads that take the dense path
+# this long, or else a call with many heads would be charged for those launches several times over.
+_PLANNING_SECONDS = 0.25
 _LEAST_SHRINK = 0.6  # Planning's share falls with the length, but parts of it are quadratic too.
 
 
@@ -93,9 +97,11 @@ def expected_work(settings: Settings) -> float:
 
 def planning_timing(call: CallClass, kernel: KernelTiming, precision: str, settings: Settings) -> PlanningTiming | None:
     """Settings that differ only in their numbers share one."""
+    if settings.method not in BUILT_IN:  # A user's generator may know only its own model's grid and heads.
+        return None
     method = "adaptive" if settings.method == "auto" else settings.method
     typical = Settings(method, settings.options, 0.8, None if settings.max_error is None else 0.1)
-    options = [f"{key}: {json.dumps(value, default=_type_name)}" for key, value in sorted(settings.options.items())]
+    options = [f"{key}: {json.dumps(value)}" for key, value in sorted(settings.options.items())]
     limit = "no limit" if settings.max_error is None else "error limit"
     subject = f"{method} ({', '.join([*options, limit, precision])}) on the {call.backend} back end"
     measure = functools.partial(_measure, call, kernel, precision, typical)
@@ -105,14 +111,10 @@ def planning_timing(call: CallClass, kernel: KernelTiming, precision: str, setti
         return None  # The call itself will meet the fault, and go dense.
 
 
-def _type_name(value: object) -> str:
-    """A repr may hold an address, which would make another key in each process."""
-    return type(value).__name__
-
-
 def _measure(call: CallClass, kernel: KernelTiming, precision: str, settings: Settings) -> PlanningTiming:
     tokens = kernel.timed_tokens
-    q, k, v, real = call.inputs(tokens, kernel.timed_heads)
+    heads = max(int(_PLANNING_SECONDS / kernel.seconds_for(tokens, 1)), kernel.timed_heads)
+    q, k, v, real = call.inputs(tokens, min(heads, most_heads(call, tokens)))
     layout = TokenLayout((Span.of_grid((tokens // 256, 16, 16)),), real)
     traits = traits_for(call.backend, call.device, call.dtype, tokens, precision)
     means = Means(Route("auto", refuse_reference), call.backend, traits, precision, kernel.launch)
@@ -124,10 +126,8 @@ def _measure(call: CallClass, kernel: KernelTiming, precision: str, settings: Se
         assert outcome is not None
         return outcome.work
 
-    others = [] if q.is_cpu else [q.device]
-    with torch.random.fork_rng(others, device_type=q.device.type):  # A registered method may draw numbers.
-        works = [attend(lasting).tolist() for _ in range(2)]
-        race = clock.race(q.device, dense_run(call, q, k, v, real), attend, functools.partial(attend, lasting))
+    works = [attend(lasting).tolist() for _ in range(2)]
+    race = clock.race(q.device, dense_run(call, q, k, v, real), attend, functools.partial(attend, lasting))
     dense, *seconds = race.seconds
     anew, kept = (
         max(each / dense - kernel.per_work * computed / whole, 0)

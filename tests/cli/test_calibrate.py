@@ -4,6 +4,7 @@ import math
 import pytest
 
 from mindsd_kit import SparseAttention
+from mindsd_kit.evaluate import calibrate as calibrating
 from mindsd_kit.kernels.profile import clock
 from mindsd_kit.patching.blocks import token_count
 from mindsd_kit.sparse.engine import DENSE_IS_FASTER
@@ -32,6 +33,14 @@ def test_a_real_cpu_is_timed_and_later_calls_of_that_size_or_more_use_it(mindsd,
     attention = SparseAttention("rainfusion")
     attention(*oracle.random_qkv(q_len=1536, size=16), grid=(48, 32), layer=0)
     assert attention.report().notes[0].startswith("measured for 1,536 tokens and 2 heads")
+
+
+def test_a_run_without_a_size_drops_earlier_timings(mindsd, monkeypatch):
+    monkeypatch.setattr(calibrating, "usual_sizes", lambda _: [calibrating.CallSize("", 1024, 1, 16)])
+    with as_an_accelerator(Machine()):
+        assert "heads of 32" in mindsd("calibrate", "--tokens", 1024, "--heads", 1, "--head-size", 32, "--json").out
+        renewed = mindsd("calibrate", "--json").out
+    assert ("heads of 16" in renewed, "heads of 32" in renewed) == (True, False)
 
 
 def test_the_expected_speed_ups_follow_from_the_timings(mindsd):

@@ -12,12 +12,14 @@ import torch
 from diffusers import WanTransformer3DModel
 
 from mindsd_kit import SparseAttention, layers, patch
+from mindsd_kit.config.options import OPTION_READERS
 from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.kernels import profile
 from mindsd_kit.kernels.profile import store
 from mindsd_kit.kernels.profile.records import PlanningTiming
 from mindsd_kit.patching import upstream
 from mindsd_kit.sparse.engine import DENSE_IS_FASTER, TOO_MUCH_WORK
+from mindsd_kit.sparse.methods.table import METHODS
 from tests.support import oracle
 from tests.support.profiles import Machine, as_an_accelerator
 
@@ -263,6 +265,26 @@ def test_warmup_takes_the_timings_ahead_of_the_request(machine, monkeypatch):
     pipe(num_frames=4, num_inference_steps=1, output_type="pt")
     assert (machine.readings, handle.report().sparse_calls) == (0, 4)
     assert "measured for 1,024 tokens" in handle.report().notes[0]
+
+
+def test_the_hosts_time_is_not_charged_several_times_to_a_call_with_many_heads(machine):
+    machine.dense = machine.kernel = 0.03
+    machine.host, machine.grouping = 0.06, 0  # as long as two heads of dense attention, and a sixth of twelve
+    report, _ = run(qkv=oracle.clustered_qkv(heads=12, tokens=1024, spread=0.05), max_error=None)
+    assert report.sparse_calls == 1
+
+
+def test_a_registered_method_sees_only_real_calls(machine):
+    grids = []
+
+    def diagonal(q, k, *, grid, block_size, sparsity):
+        grids.append(grid)
+        return torch.eye(8, dtype=torch.bool)
+
+    with mock.patch.dict(METHODS), mock.patch.dict(OPTION_READERS):
+        layers.masks.register("diagonal", diagonal)
+        report, _ = run(method="diagonal", max_error=None)
+    assert (report.sparse_calls, grids) == (1, [(1, *GRID)])
 
 
 def test_a_cpu_is_never_timed_by_a_call(folder):

@@ -110,7 +110,7 @@ def _measure(call: CallClass, precision: str) -> KernelTiming:
 
 
 def _size(call: CallClass) -> tuple[int, int]:
-    """The tokens and heads to time. With two thirds of the heads, that needs no more memory than the call."""
+    """The tokens and heads to time."""
 
     def one_head(tokens: int) -> float:
         run = dense_run(call, *call.inputs(tokens, 1))
@@ -121,8 +121,13 @@ def _size(call: CallClass) -> tuple[int, int]:
         tokens //= 2
     while (seconds := one_head(tokens)) * 4 <= _TOO_LONG and tokens < call.tokens:
         tokens *= 2
-    most = max(2 * call.heads // 3, _SMALL_BYTES // (tokens * call.head_size * call.dtype.itemsize), 1)
-    return tokens, min(math.ceil(_LONG_ENOUGH / seconds), most, call.heads)
+    return tokens, min(math.ceil(_LONG_ENOUGH / seconds), most_heads(call, tokens))
+
+
+def most_heads(call: CallClass, tokens: int) -> int:
+    """With two thirds of the heads, a timing needs no more memory than the call."""
+    small = _SMALL_BYTES // (tokens * call.head_size * call.dtype.itemsize)
+    return min(max(2 * call.heads // 3, small, 1), call.heads)
 
 
 def _random_plan(call: CallClass, tokens: int, blocks: tuple[int, int], density: float, precision: str) -> BlockPlan:

@@ -29,7 +29,7 @@ METHODS = {
     "ada_bsa": Method(ada_bsa.plan),
     "dense": Method(dense.plan),
 }
-_RESERVED = frozenset(METHODS)
+BUILT_IN = frozenset(METHODS)
 
 
 def register(name: str, fn: registered.Generator) -> None:
@@ -38,10 +38,10 @@ def register(name: str, fn: registered.Generator) -> None:
     `fn(q, k, *, grid, block_size, sparsity, **options)` gets the grid's tokens, in BNSD and in the model's order.
     It returns a bool `[B or 1, N or 1, query blocks, key blocks]` mask. Text and protected tokens are kept on top.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]{0,63}", name) or name in _RESERVED:
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_.-]{0,63}", name) or name in BUILT_IN:
         raise ArgumentError(
             f"name={brief(name)} must be up to 64 lower-case letters, digits and `_.-`, starting with a letter, "
-            f"and none of: {', '.join(sorted(_RESERVED))}"
+            f"and none of: {', '.join(sorted(BUILT_IN))}"
         )
     OPTION_READERS[name] = keyword_options(fn)
     METHODS[name] = Method(functools.partial(registered.plan, name, fn))
