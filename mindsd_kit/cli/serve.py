@@ -39,7 +39,7 @@ def serve(
     from mindsd_kit.config import load_config
     from mindsd_kit.config.checked import BadKey
     from mindsd_kit.serve.settings import API_KEY_VARIABLE, Limits, ServerSettings, is_loopback
-    from mindsd_kit.serve.store import prepare_folder
+    from mindsd_kit.serve.store import folder_held
 
     if not (api_key := os.environ.get(API_KEY_VARIABLE, "").strip() or None) and not is_loopback(host):
         raise ArgumentError(f"--host {host} lets other machines in; set {API_KEY_VARIABLE} to the key they must send")
@@ -66,8 +66,7 @@ def serve(
     )
     if not all(map(find_spec, ("ray", "fastapi", "uvicorn", "python_multipart"))):
         raise ArgumentError("serve needs Ray Serve; install it with `pip install 'mindsd-kit[serve]'`")
-    with _bound(host, port) as listener:
-        prepare_folder(settings.output)
+    with _bound(host, port) as listener, folder_held(settings.output):
         from mindsd_kit.serve import server
 
         server.run(settings, listener, api_key)

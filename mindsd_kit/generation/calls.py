@@ -111,9 +111,9 @@ class Caller:
         if request.image is not None and "image" in self.extras(request).values:
             raise ArgumentError("image is given twice; put every image in the list of --arg image")
 
-    def prepare(self, request: Request) -> Call:
+    def prepare(self, request: Request, check_size: framing.SizeCheck | None = None) -> Call:
         """Reads the request's images and video, and lets the pipeline's own check see the arguments."""
-        call = self._call(request)
+        call = self._call(request, check_size)
         if (pipeline := self._skeleton) is not None:
             skeleton.check_inputs(pipeline, call.arguments)
         return call
@@ -177,7 +177,7 @@ class Caller:
             control = "--guidance" if scale == self._names["guidance"] else f"--arg {scale}"
             logger.warning(f"the negative prompt has no weight in {self.name} unless {control} is above 1")
 
-    def _call(self, request: Request) -> Call:
+    def _call(self, request: Request, check_size: framing.SizeCheck | None = None) -> Call:
         arguments = self._recommended(request) | self._given(request)
         for key in INPUTS:
             if isinstance(path := getattr(request, key), Path):
@@ -185,7 +185,7 @@ class Caller:
                 arguments[key] = Frames(path) if key == "video" else media.read_image(path, label)
         input_rate = framing.read_videos(arguments, request, self._recipe, self._remakes)
         if self._takes("height"):
-            framing.set_size(arguments, request, self._recipe, self._remakes)
+            framing.set_size(arguments, request, self._recipe, self._remakes, check_size)
         has_input = "image" in arguments or request.video is not None
         if has_input and self._takes("prompt") and "prompt_embeds" not in arguments:
             arguments.setdefault("prompt", "")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from mindsd_kit.loading.recipe import Recipe
 from mindsd_kit.loading.spec import MAX_FRAMES
 
 logger = logging.getLogger("mindsd_kit.notes")
+
+SizeCheck = Callable[[dict[str, Any]], None]  # It may refuse a width, height and frames before inputs are resized.
 
 
 def check_size(request: Request, recipe: Recipe) -> None:
@@ -65,7 +68,9 @@ def read_videos(arguments: dict[str, Any], request: Request, recipe: Recipe, rem
     return rate
 
 
-def set_size(arguments: dict[str, Any], request: Request, recipe: Recipe, remakes: bool) -> None:
+def set_size(
+    arguments: dict[str, Any], request: Request, recipe: Recipe, remakes: bool, check: SizeCheck | None = None
+) -> None:
     """The sides that the request leaves open: the recipe's, or those that give its area the input's aspect ratio."""
     given = next((arguments[key] for key in ("image", "video") if key in arguments), None)
     image = given[0] if isinstance(given, list) else given
@@ -78,6 +83,8 @@ def set_size(arguments: dict[str, Any], request: Request, recipe: Recipe, remake
         recipe.size if recipe.crops else _following(image.width / image.height, request, recipe.size, recipe.multiple)
     )
     arguments["width"], arguments["height"] = size
+    if check is not None:
+        check({"width": size[0], "height": size[1], "frames": arguments.get("num_frames")})
     is_asked = bool(request.width and request.height)
     if is_asked and _differs(image, size):
         logger.warning(

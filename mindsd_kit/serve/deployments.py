@@ -1,7 +1,6 @@
 """The Ray Serve deployments. `build` is the application for `serve deploy` and KubeRay."""
 
 import asyncio
-import contextlib
 import contextvars
 import dataclasses
 import logging
@@ -57,7 +56,7 @@ def settings_of(args: dict[str, Any]) -> ServerSettings:
     return ServerSettings.read(parts | rest)
 
 
-def bundle_of(settings: ServerSettings) -> dict[str, float]:
+def bundle_of(settings: ServerSettings, is_local: bool = False) -> dict[str, float]:
     """The resources of one rank, by Ray's names."""
     if ":" in (device := settings.spec.device.lower()):
         raise ArgumentError(
@@ -66,11 +65,19 @@ def bundle_of(settings: ServerSettings) -> dict[str, float]:
         )
     if device == "auto":
         device = next((kind for kind, name in _RESOURCES.items() if ray.cluster_resources().get(name)), "cpu")
+        if device == "cpu" and not (is_local or settings.spec.is_demo):  # An autoscaler may not have started any yet.
+            raise ArgumentError("--device auto: the cluster has no GPU or NPU at the moment; write cuda, npu or cpu")
     return {"CPU": settings.cpus} | ({_RESOURCES[device]: 1} if device in _RESOURCES else {})
 
 
-def bind_replicas(settings: ServerSettings) -> serve.Application:
-    bundle = bundle_of(settings)
+def ranks_on_node(settings: ServerSettings, bundle: dict[str, float], node: dict[str, float]) -> int:
+    """The most that Ray may put on a node with these resources. Each plans with its share of the host's memory."""
+    fitting = min(int(node[name] / amount) for name, amount in bundle.items())
+    return max(min(settings.replicas, fitting // settings.ranks), 1) * settings.ranks
+
+
+def bind_replicas(settings: ServerSettings, is_local: bool = False) -> serve.Application:
+    bundle = bundle_of(settings, is_local)
     options = {"placement_group_bundles": [bundle] * settings.ranks, "placement_group_strategy": "STRICT_PACK"}
     return Replica.options(num_replicas=settings.replicas, **options).bind(settings, bundle)  # type: ignore[attr-defined]
 
@@ -79,8 +86,8 @@ def bind_replicas(settings: ServerSettings) -> serve.Application:
 class Rank:
     """A process with one device. Jobs run in one thread, and the two other groups answer meanwhile."""
 
-    def start(self, settings: ServerSettings, rank: int, meeting_file: str) -> None:
-        os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.ranks))
+    def start(self, settings: ServerSettings, rank: int, on_node: int, meeting_file: str) -> None:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.ranks), LOCAL_WORLD_SIZE=str(on_node))
         # The ranks share a machine, so they meet in a file and talk over loopback.
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, socket.if_indextoname(1))
@@ -120,9 +127,12 @@ class Replica:
         places = (PlacementGroupSchedulingStrategy(group, index) for index in range(settings.ranks))  # type: ignore[arg-type]
         self._ranks = [Rank.options(**needs, resources=resources, scheduling_strategy=at).remote() for at in places]  # type: ignore[attr-defined]
         self._running: asyncio.Future[Any] | None = None
-        meeting_file = os.path.join(ray.get_runtime_context().get_temp_dir(), f"mindsd-ranks-{uuid.uuid4().hex}")
+        here = ray.get_runtime_context()
+        meeting_file = os.path.join(here.get_temp_dir(), f"mindsd-ranks-{uuid.uuid4().hex}")
+        node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here.get_node_id())
+        shared = ranks_on_node(settings, bundle, node), meeting_file
         try:
-            await asyncio.gather(*(rank.start.remote(settings, i, meeting_file) for i, rank in enumerate(self._ranks)))
+            await asyncio.gather(*(rank.start.remote(settings, i, *shared) for i, rank in enumerate(self._ranks)))
         except RayTaskError as error:
             raise error.cause from error
 
@@ -171,9 +181,13 @@ class RayReplicas:
         return bool(application and application.deployments[self._handle.deployment_name].replica_states.get("RUNNING"))
 
     async def check(self, job: Job) -> dict[str, Any] | Failure:
-        with contextlib.suppress(RayError, TimeoutError):  # The job is checked again when it runs.
+        try:
             return await asyncio.wait_for(_ask(self._rank, "check", "check", job), _CHECK_SECONDS)
-        return {}
+        except RayTaskError as error:  # Running it would raise the same, and end the replica.
+            logger.exception("A request could not be checked")
+            return Failure("invalid_request", f"the request could not be checked ({type(error.cause).__name__})")
+        except (RayError, TimeoutError):  # The job is checked again when it runs.
+            return {}
 
     async def run(self, job: Job) -> AsyncGenerator[float | Made | Failure, None]:
         messages = self._stream.remote(job)
@@ -195,7 +209,7 @@ class Gateway:
 
     def __init__(self, settings: ServerSettings, handle: Any) -> None:
         upstream.keep_replica_on_node_address()
-        if not (key := os.environ.get(API_KEY_VARIABLE)):
+        if not (key := os.environ.get(API_KEY_VARIABLE, "").strip()):
             raise ArgumentError(f"Serve's proxies may listen on any address, so set {API_KEY_VARIABLE} on the cluster")
         self._app = create_app(settings, RayReplicas(handle), key)
 

@@ -7,6 +7,7 @@ import uuid
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import av
 from PIL import Image
 from pydantic import Field
 
@@ -92,14 +93,24 @@ def _with_seed(job: Job, seed: int) -> Job:
 def _checked_upload(key: str, value: object, settings: ServerSettings) -> bytes:
     if not isinstance(value, bytes):
         raise BadKey((key,), f"{brief(value)} is not an upload; send the file itself, in multipart/form-data")
-    if key == "video" and _VIDEO_START.match(value):
-        return value
     try:
-        width, height = Image.open(io.BytesIO(value), formats=_IMAGE_FORMATS).size
+        width, height, frames = _size_of(value, may_be_video=key == "video")
     except Image.DecompressionBombError:
         raise ArgumentError(f"{key} is over the limit frame_pixels={settings.limits.frame_pixels}; shrink it") from None
-    except Exception:  # Each of Pillow's decoders raises its own types on a damaged file.
+    except Exception:  # Each decoder raises its own types on a damaged file.
         kinds = "PNG, JPEG, WebP or GIF" + ", or an MP4, MOV, WebM or MKV" * (key == "video")
         raise BadKey((key,), f"the upload cannot be read; send a {kinds}") from None
     settings.limits.check_value("frame_pixels", width * height, f"the width × height of {key}")
+    settings.limits.check_value("pixels", width * height * frames, f"the width × height × frames of {key}")
     return value
+
+
+def _size_of(upload: bytes, may_be_video: bool) -> tuple[int, int, int]:
+    """The width, height and frames, as the file's header gives them."""
+    if not (may_be_video and _VIDEO_START.match(upload)):
+        image = Image.open(io.BytesIO(upload), formats=_IMAGE_FORMATS)
+        return *image.size, getattr(image, "n_frames", 1) if may_be_video else 1
+    with av.open(io.BytesIO(upload), "r", metadata_errors="replace") as container:
+        stream = container.streams.video[0]
+        seconds = (container.duration or 0) / av.time_base
+        return stream.width, stream.height, stream.frames or round(seconds * (stream.average_rate or 0))

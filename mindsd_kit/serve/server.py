@@ -34,7 +34,7 @@ def run(settings: ServerSettings, listener: socket.socket, api_key: str | None) 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled", logging_config=QUIET)
         try:
-            handle = serve.run(bind_replicas(settings), name=name, route_prefix=None, logging_config=QUIET)
+            handle = serve.run(bind_replicas(settings, is_local), name=name, route_prefix=None, logging_config=QUIET)
         except RuntimeError as error:  # Its text is the traceback from the replica.
             cause = re.split(r"(?m)^mindsd_kit\.[\w.]+: ", str(error))[-1]
             raise ArgumentError(f"the model did not start: {cause.strip()}") from None
@@ -90,7 +90,7 @@ def _cluster(application: str) -> Iterator[None]:
 def _sharing_this_machine(settings: ServerSettings) -> ServerSettings:
     """Ray would wait for ever for devices that are not there. It gives each rank as many threads as cores."""
     ranks, resources = settings.replicas * settings.ranks, ray.cluster_resources()
-    for accelerator in bundle_of(settings).keys() - {"CPU"}:
+    for accelerator in bundle_of(settings, is_local=True).keys() - {"CPU"}:
         if (present := int(resources.get(accelerator, 0))) < ranks:
             raise ArgumentError(
                 f"{settings.replicas} replicas of {settings.ranks} ranks need {ranks} {accelerator}s, and this machine "

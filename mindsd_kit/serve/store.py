@@ -1,10 +1,14 @@
 """The folder in which each video has its record, `video_ID.json`, and when it is finished its file."""
 
+import contextlib
 import json
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from mindsd_kit.errors import ArgumentError, MindsdError
 from mindsd_kit.generation.io.encoding import SUFFIXES
@@ -99,3 +103,15 @@ def prepare_folder(folder: Path) -> None:
     except OSError as error:
         raise ArgumentError(f"--output {folder} cannot be made: {error.strerror}; name another folder") from None
     check_writable(folder / "video.json", True, "--output")
+
+
+@contextlib.contextmanager
+def folder_held(folder: Path) -> Iterator[None]:
+    """Keeps a second server out, which would mark this one's unfinished videos as failed."""
+    prepare_folder(folder)
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise ArgumentError(f"--output {folder} is in use by another server; name another folder") from None
+    with held:
+        yield

@@ -18,6 +18,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # At Ray's 15, any other program starves the ranks.
+    "RAY_memory_monitor_refresh_ms": "0",  # It kills ranks at 95% of the host's memory, which a plan may well use.
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own use of Ray.
 }
 

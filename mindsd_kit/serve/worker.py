@@ -94,13 +94,14 @@ class Worker:
         self._limits.check(request.settings())
         session.check([request])
         session.check_formats([request], [job.suffix], None)
-        self._limits.check(settings := session.prepare(request).settings)
+        self._limits.check(settings := session.caller(request).prepare(request, self._limits.check).settings)
         # The LoRAs come last, since checking their fit is not safe beside a running job. `generate` does it.
         return request.model_copy(update={"lora": self._loras(job.loras)}), settings
 
     def _frames_for(self, seconds: float, request: Request) -> int:
         """A video VAE stores the first frame alone, so a model whose usual length is odd needs one more."""
-        usual = self._session.prepare(request.model_copy(update={"frames": None})).settings
+        request = request.model_copy(update={"frames": None})
+        usual = self._session.caller(request).prepare(request, self._limits.check).settings
         return max(1, round(seconds * usual["fps"]) + (usual.get("frames") or 0) % 2)
 
     def _loras(self, texts: list[str] | None) -> tuple[Lora, ...] | None:

@@ -27,8 +27,9 @@ from mindsd_kit.generation.io import encoding, media
 from mindsd_kit.generation.request import Request
 from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.serve.api import create_app
-from mindsd_kit.serve.messages import ReplicaLost
+from mindsd_kit.serve.messages import Job, ReplicaLost
 from mindsd_kit.serve.settings import Limits, ServerSettings
+from mindsd_kit.serve.store import folder_held
 from mindsd_kit.serve.worker import Worker
 from tests.support import checkpoints, pipelines
 from tests.support.disk import full_disk
@@ -166,6 +167,18 @@ def test_bad_requests_are_refused_at_once(serving):
         assert client.videos.list().data == []
 
 
+def test_an_uploaded_video_is_held_to_the_limits_before_it_is_decoded(serving, tmp_path):
+    encoding.encode(encoding.Clip(np.zeros((9, 32, 32, 3))), tmp_path / "a.mp4", ".mp4")
+    for limit in ({"frame_pixels": 1000}, {"pixels": 9000}):
+        with serving(**limit) as client, pytest.raises(openai.BadRequestError, match=f"of video .* limit {min(limit)}"):
+            client.videos.create(prompt="red", input_reference=(tmp_path / "a.mp4").read_bytes())
+
+
+def test_a_second_server_cannot_have_the_folder(tmp_path):
+    with folder_held(tmp_path), pytest.raises(MindsdError, match="in use"), folder_held(tmp_path):
+        pass
+
+
 def test_who_may_ask(serving):
     with serving("secret") as client:
         assert client.videos.list().data == []
@@ -278,8 +291,12 @@ def test_uploads_and_loras_by_name(serving, tmp_path, monkeypatch):
             session.generate("a cat", **size, **same, output="a.mp4", overwrite=True)
             video = wait_for(client, client.videos.create(prompt="a cat", **asked).id, "completed")
             assert client.videos.download_content(video.id).content == Path("a.mp4").read_bytes()
-        with pytest.raises(openai.BadRequestError, match=r"- video video\.mp4 cannot be read"):
+        with pytest.raises(openai.BadRequestError, match="the upload cannot be read"):
             client.videos.create(prompt="a cat", input_reference=Path("video.mp4").read_bytes()[:200])
+        monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("resized a frame"))
+        client.replica.worker._limits = Limits(pixels=10**6)
+        job = Job(Request(prompt="a cat", width=2048), ".mp4", True, {"video": Path("video.mp4").read_bytes()})
+        assert "limit pixels=1000000" in client.replica.worker.check(job).message
 
 
 @pytest.mark.full

@@ -93,6 +93,20 @@ def test_on_a_cluster_as_a_command_and_as_an_application(tmp_path):
     assert result.returncode == 0, result.stderr[-6000:]
 
 
+@pytest.mark.parametrize(("replicas", "gpus", "expected"), [(1, 8, 2), (3, 8, 6), (8, 8, 8), (8, 3, 2)])
+def test_ranks_share_their_nodes_memory(replicas, gpus, expected):
+    settings = deployments.settings_of({"ulysses": 2, "replicas": replicas})
+    assert deployments.ranks_on_node(settings, {"CPU": 1, "GPU": 1}, {"CPU": 64, "GPU": gpus}) == expected
+
+
+def test_a_cluster_without_accelerators_needs_a_named_device(monkeypatch):
+    monkeypatch.setattr(deployments.ray, "cluster_resources", lambda: {"CPU": 2})
+    settings = deployments.settings_of({"model": "a/model"})
+    assert deployments.bundle_of(settings, is_local=True) == {"CPU": 1}
+    with pytest.raises(MindsdError, match="write cuda, npu or cpu"):
+        deployments.bundle_of(settings)
+
+
 def test_the_example_config_builds():
     [application] = YAML(typ="safe").load(ROOT / "examples/ray_serve.yaml")["applications"]
     assert application["import_path"] == f"{deployments.__name__}:build"
