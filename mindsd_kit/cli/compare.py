@@ -51,7 +51,7 @@ def compare(
         for each_config in configs.values():
             session.resolved.check_config(each_config)
         call = session.prepare(request)
-        runner, arguments = load_runner(session, [request]), {**call.arguments, "seed": request.seed}
+        runner, arguments = load_runner(session, [request], configs.values()), {**call.arguments, "seed": request.seed}
         results = session.retrying(lambda: run_comparison(runner, configs, arguments, say))
 
     result = results if results[1:] else results[0]

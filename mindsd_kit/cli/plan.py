@@ -54,7 +54,7 @@ def plan(
         caller = Caller(resolved, resolved.pipeline_class(request.image is not None, request.video is not None))
         workload = caller.workload(caller.outline(request))
         planner = planning.planner_for_spec(resolved, hardware, settings, resolved.loras)
-        if settings.ulysses > 1 and planning.gains_by_sharding(resolved, planner, workload):
+        if planning.gains_by_sharding(resolved, planner, workload):
             planner.config = load_config(settings, shard_weights=True)
         planning.shrink_text_encoders(resolved, planner, workload)
         found = planner.full_plan(workload)

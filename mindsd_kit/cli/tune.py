@@ -63,7 +63,7 @@ def tune(
         if (fps := requests[0].fps) is not None and not calls[0].keys() & {"frame_rate", "fps"}:
             raise ArgumentError(f"--fps {fps:g}: tune writes no video, and this model takes none; leave it out")
         try:
-            runner = load_runner(session, requests)
+            runner = load_runner(session, requests, [base])
             result = session.retrying(lambda: run_tuning(runner, calls, psnr, budget, base, folder, say))
         except KeyboardInterrupt:
             say("Interrupted. Run the same command to resume.")

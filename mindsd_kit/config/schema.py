@@ -119,7 +119,7 @@ class Config(Checked):
     compile: Flag = False
     ulysses: Annotated[int, BeforeValidator(lambda value: values.count(value, 1))] = 1
     guidance_parallel: Flag = False
-    shard_weights: Flag = False
+    shard_weights: Flag | None = None  # None is false, unless the memory plan chooses it.
 
     @model_validator(mode="after")
     def _options_suit_methods(self) -> Self:

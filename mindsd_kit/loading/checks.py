@@ -14,7 +14,7 @@ from mindsd_kit.loading.checkpoint import Checkpoint
 from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.parallel.checks import check_processes
 from mindsd_kit.patching import patch
-from mindsd_kit.patching.features.sharded_weights import check_int8
+from mindsd_kit.patching.features.sharded_weights import check_8_bits
 
 
 def check_config(config: Config, device: torch.device, skeleton: Any) -> None:
@@ -27,8 +27,8 @@ def check_config(config: Config, device: torch.device, skeleton: Any) -> None:
 
 
 def check_sharding(config: Config, spec: ModelSpec) -> None:
-    if config.shard_weights and (spec.quantize or "").lower() == "int8":
-        check_int8("--quantize int8")
+    if config.shard_weights and spec.quantize is not None:
+        check_8_bits(f"--quantize {spec.quantize}")
     if config.shard_weights and spec.offload:
         raise ArgumentError("--offload and shard_weights both decide where the weights lie; keep one of the two")
     if config.shard_weights and any(file.endswith(".gguf") for file in spec.transformer or ()):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from diffusers.utils import is_peft_version
 
 from mindsd_kit import quantization
 from mindsd_kit.attributes import overridden
@@ -25,13 +26,15 @@ from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.loading.transformer_files import TransformerFile
 from mindsd_kit.loading.weights import failures_explained
 from mindsd_kit.models import FAMILIES, is_denoiser
+from mindsd_kit.parallel.checks import ranks_per_job
 from mindsd_kit.patching import versions
+from mindsd_kit.patching.features.sharded_weights import can_shard_8_bits
 
 
 def resolve_for_plan(spec: ModelSpec, config: Config, host_memory: str | None) -> tuple[ResolvedSpec, Hardware]:
     """With `--memory`, the device is a card of that size that need not be here, unless it is named as the CPU."""
     host = None if host_memory is None else hardware.parse_bytes(host_memory, "--host-memory")
-    name = spec.device.lower()
+    name, ranks = spec.device.lower(), ranks_per_job(config)
     if spec.memory is None or name == "cpu":
         resolved = resolve(spec, will_load=False)
         if not hardware.can_plan_for(resolved.device):
@@ -40,14 +43,14 @@ def resolve_for_plan(spec: ModelSpec, config: Config, host_memory: str | None) -
         if memory is not None:
             return resolved, Hardware(resolved.device, min(memory, host or memory), min(memory, host or memory), True)
         found = hardware.measure(resolved.device)
-        return resolved, found._replace(host_memory=host // config.ulysses if host else found.host_memory)
+        return resolved, found._replace(host_memory=(host or found.host_memory) // ranks)
     # The plan is the same for every kind of card, so torch need not know this one.
     is_card = name.partition(":")[0] in ("auto", "cuda", "npu", "xpu")
     device = torch.device("cuda") if is_card else devices.pick_device(name)
     resolved = resolve(dataclasses.replace(spec, device="cpu"), will_load=False)
     dtype = torch.bfloat16 if spec.dtype.lower() == "auto" else devices.pick_dtype(spec.dtype, device)
     dtypes = placing.dtypes_for(resolved.checkpoint, resolved.recipe, spec, device, dtype)
-    room = Hardware(device, resolved.memory or 0, (host or hardware.host_memory()) // config.ulysses, True)
+    room = Hardware(device, resolved.memory or 0, (host or hardware.host_memory()) // ranks, True)
     return dataclasses.replace(resolved, device=device, dtypes=dtypes), room
 
 
@@ -60,7 +63,7 @@ def planner_before_loading(resolved: ResolvedSpec, config: Config, loras: Sequen
         if spec.memory is not None:
             raise ArgumentError(f"--memory {spec.memory}: the pipeline is moved or offloaded already; leave it out")
         return None
-    if spec.memory is None and any(map(placement.turn_of, built.values())):  # by `place`
+    if spec.memory is None and any(map(placement.was_placed_by_call, built.values())):
         return None
     room = hardware.measure(resolved.device, resolved.memory, held_on_device(built))
     return planner_for_spec(resolved, room, config, loras)
@@ -95,10 +98,15 @@ def planner_for_spec(resolved: ResolvedSpec, room: Hardware, config: Config, lor
 
 def gains_by_sharding(resolved: ResolvedSpec, planner: Planner, workload: Workload) -> bool:
     """Whether shards would all be resident where one device streams a denoiser, and nothing rules them out."""
-    config, plan = planner.config, planner.plan(workload)
+    config, models = planner.config, planner.models.values()
+    # A request may bring a LoRA, which an older peft cannot load into a sharded model.
+    if config.shard_weights is not None or ranks_per_job(config) == 1 or is_peft_version("<", "0.22"):
+        return False
+    plan = planner.plan(workload)
     streams = any(plan.places[name].streamed for name, need in plan.needs.items() if need.stage == "denoise")
     has_packed = any(file.is_gguf for file in resolved.transformer_files)
-    has_packed |= any(map(weights.foreign_quantization, planner.models.values()))
+    has_packed |= any(map(weights.foreign_quantization, models))
+    has_packed |= any(map(quantization.is_quantized, models)) and not can_shard_8_bits()
     if not streams or has_packed or (config.guidance_parallel and config.cache and config.cache.method != "replay"):
         return False
     with overridden(planner, "config", load_config(config, shard_weights=True)):

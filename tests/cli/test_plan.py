@@ -1,6 +1,7 @@
 """`mindsd plan`, for models that are only configs."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -66,6 +67,17 @@ def test_larger_cards_more_cards_and_8_bits(mindsd, a14b):
         "plan", "--model", a14b, "--frames", 17, "--memory", "24GB", "--host-memory", "1TB", "--ulysses", 8
     )
     assert sharded.out.count("resident (1 of 8 shards)") == 3
+
+
+@pytest.mark.full
+def test_guidance_ranks_share_the_host_and_shards_that_do_not_fit_are_named(mindsd, a14b):
+    Path("ranks.yaml").write_text("guidance_parallel: true\nshard_weights: true")
+    result = mindsd(
+        "plan", "--model", a14b, "--config", "ranks.yaml", "--memory", "24GB", "--host-memory", "256GB", "--json"
+    )
+    plan = json.loads(result.out)
+    assert (plan["fits"], plan["host_memory"]) == (False, 128 * GB)
+    assert plan["fix"].startswith("leave out shard_weights")
 
 
 def test_the_demo_model_on_this_machine(mindsd):

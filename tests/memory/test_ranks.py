@@ -21,8 +21,13 @@ def test_two_ranks_shard_what_one_would_stream_and_stream_what_does_not_fit_so(t
 
 def _on_each_rank(folder):
     results = []
-    for memory, shards, streams in ((None, 1, False), ("132MB", 2, False), ("40MB", 1, True)):
-        session = Session(folder, "dense", device="cpu", ulysses=2, memory=memory)
+    for options, shards, streams in (
+        ({}, 1, False),
+        ({"memory": "132MB"}, 2, False),
+        ({"memory": "132MB", "shard_weights": False}, 1, True),
+        ({"memory": "40MB"}, 1, True),
+    ):
+        session = Session(folder, "dense", device="cpu", ulysses=2, **options)
         results.append(session.generate("a cat", **SIZE, steps=2, guidance=1, max_sequence_length=8).frames)
         model = session.load().transformer
         assert (shard_count(model), bool(turn_of(model) and turn_of(model).stream)) == (shards, streams)

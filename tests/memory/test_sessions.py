@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from mindsd_kit import MindsdError, Session, place
 from mindsd_kit.loading.memory import disk, hardware, upstream
+from mindsd_kit.loading.memory.placement import turn_of
 from mindsd_kit.loading.memory.placer import Placer
 from mindsd_kit.quantization import is_quantized
 from tests.support.placed import MB, SIZE, heavy_wan, lora_weights
@@ -121,6 +122,15 @@ def test_a_limit_that_cannot_hold_is_refused_before_weights_load(folder, monkeyp
     monkeypatch.setattr("mindsd_kit.loading.weights.load_pipeline", None)
     with pytest.raises(MindsdError, match=r"48×32, 5 frames does not fit in 1.0 MB on cpu; give it [\d.]+ MB"):
         frames(Session(folder, device="cpu", memory="1MB"))
+
+
+def test_a_later_session_plans_anew():
+    pipe = heavy_wan(experts=1)
+    with Session(pipe, "dense", memory="30MB") as session:
+        first = frames(session)
+    assert turn_of(pipe.transformer).stream is not None
+    assert np.array_equal(frames(Session(pipe, "dense")), first)
+    assert turn_of(pipe.transformer).stream is None
 
 
 def test_a_pipeline_that_is_placed_already_stays_so():

@@ -110,7 +110,7 @@ def test_what_cannot_be_sharded_is_refused_before_any_weight_moves(monkeypatch):
     quantized = pipelines.complete_wan()
     quantize(quantized, "int8")
     monkeypatch.setattr("mindsd_kit.patching.features.sharded_weights.OLDEST_TORCH_FOR_INT8", "99.0")
-    with pytest.raises(MindsdError, match=r"int8 weights of transformer need torch 99\.0"):
+    with pytest.raises(MindsdError, match=r"8-bit weights of transformer need torch 99\.0"):
         patch(quantized, shard_weights=True)
     diffusers.hooks.apply_group_offloading(pipe.text_encoder, torch.device("cpu"), offload_type="leaf_level")
     with pytest.raises(MindsdError, match="text_encoder is offloaded"):

@@ -30,7 +30,8 @@ def place(
 ) -> Plan | None:
     """Use this in place of `pipe.to(device)`. It keeps on the device what fits, and streams the rest.
 
-    A pipeline that you have moved or offloaded yourself is left alone. Call it again for a larger size.
+    A pipeline that you have moved or offloaded yourself is left alone. Call it again for a larger size, and
+    after loading a LoRA or changing the patch.
 
     Args:
         pipe: a diffusers pipeline on the CPU, patched or not.
@@ -59,6 +60,8 @@ def place(
     config = load_config(None) if present is None else present.config
     tiling = placement.is_tiled_by_user(models.get("vae")) or None
     placer = Placer(Planner(models, room, config, tiling, getattr(pipe, "config", None)), pipe)
+    for model in models.values():
+        vars(model)[placement.BY_CALL] = True
     return placer.retrying(lambda: placer.place_for(workload))
 
 

@@ -12,6 +12,7 @@ from mindsd_kit.loading.memory.moving import BlockStream, Visit, to_host
 from mindsd_kit.loading.memory.plan import Plan
 
 _PLACED, _TILED = "_mindsd_placed", "_mindsd_tiled"  # Marks that tell our doing from the user's.
+BY_CALL = "_mindsd_placed_by_call"
 
 
 def apply(plan: Plan, pipeline: Any, models: Mapping[str, torch.nn.Module]) -> None:
@@ -72,6 +73,11 @@ def is_ours(model: torch.nn.Module) -> bool:
     """Whether a plan has placed it, and no offload has been enabled since."""
     is_offloaded = upstream.has_group_offload(model) or (upstream.accelerate_hook(model) and not turn_of(model))
     return _PLACED in vars(model) and not is_offloaded
+
+
+def was_placed_by_call(model: torch.nn.Module) -> bool:
+    """Whether the user's own call of `place` has made it take turns. A session leaves that as it is."""
+    return BY_CALL in vars(model) and turn_of(model) is not None
 
 
 def set_tiling(vae: Any, tiles: bool) -> None:

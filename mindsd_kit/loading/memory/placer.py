@@ -31,12 +31,12 @@ def models_of(pipeline: Any) -> dict[str, Any]:
 
 
 def is_placed_by_user(models: Mapping[str, Any]) -> bool:
-    """Moved to a device, sharded, or offloaded in any of diffusers' ways."""
+    """Moved to a device, sharded, or offloaded in any of diffusers' ways. bitsandbytes loads onto a device unasked."""
     others = [model for model in models.values() if not placement.is_ours(model)]
     return any(
         upstream.has_group_offload(model)
         or any(map(upstream.accelerate_hook, model.modules()))
-        or not all(x.is_cpu for x in model.parameters())
+        or not (weights.foreign_quantization(model) or all(x.is_cpu for x in model.parameters()))
         for model in others
     )
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.config import Config
+from mindsd_kit.attributes import overridden
+from mindsd_kit.config import Config, load_config
 from mindsd_kit.loading.memory import activations, weights
 from mindsd_kit.loading.memory.activations import Estimate
 from mindsd_kit.loading.memory.hardware import Hardware, format_bytes
@@ -100,9 +101,10 @@ class Planner:
             index = bisect.bisect(amounts[:-1], False, key=lambda amount: fits(workload, may_tile, **{limit: amount}))
             return format_bytes(amounts[index])
 
+        changes = ["leave out shard_weights, so that blocks are streamed"] * self._fits_only_unsharded(workload)
         if fits():
-            return f"give it {least('host_memory')} of host memory"
-        changes = ["add --vae-tiling"] * (hasattr(self.models.get("vae"), "use_tiling") and fits(tiles=True))
+            return ", or ".join([*changes, f"give it {least('host_memory')} of host memory"])
+        changes += ["add --vae-tiling"] * (hasattr(self.models.get("vae"), "use_tiling") and fits(tiles=True))
         step = activations.strides_of(self.models.get("vae"))[0]
         shorter = [workload._replace(frames=frames) for frames in range(1 + step, workload.frames, step)]
         if found := _last_that(fits, shorter):
@@ -112,6 +114,12 @@ class Planner:
         if found := _last_that(fits, smaller):
             changes.append(f"ask for --width {found.width} --height {found.height}")
         return ", or ".join([*changes, f"give it {least('memory')} of memory"])
+
+    def _fits_only_unsharded(self, workload: Workload) -> bool:
+        if not self.config.shard_weights or any(shard_count(model) > 1 for model in self.models.values()):
+            return False
+        with overridden(self, "config", load_config(self.config, shard_weights=False)):
+            return self.full_plan(workload).fits
 
     def _counted_plan(self, workload: Workload, sizes: Sizes) -> Plan:
         needs = self._needs(sizes, workload)
@@ -185,7 +193,7 @@ class Planner:
         parts |= {part: max(round(parts[part] * (1 + share)), 0) for part in growing}
         # A ControlNet runs in every step, and bitsandbytes' weights have state beside their data.
         is_fixed = name in self.fixed or "controlnet" in name or bool(weights.foreign_quantization(self.models[name]))
-        need = Need(stage_of(name, self.models[name]), parts, is_fixed=is_fixed or self.config.shard_weights)
+        need = Need(stage_of(name, self.models[name]), parts, is_fixed=is_fixed or bool(self.config.shard_weights))
         if not (self.config.shard_weights and (need.stage == "denoise" or name.startswith("text_encoder"))):
             return need
         # FSDP2 gathers the rest and two blocks at a time, each into a buffer and from there into the weights.

@@ -47,11 +47,16 @@ def check_shard_count(name: str, model: object, config: Config) -> None:
         )
 
 
-def check_int8(name: str) -> None:
-    if torch.__version__ < OLDEST_TORCH_FOR_INT8:
+def can_shard_8_bits() -> bool:
+    """FP8 weights are stored as integers too."""
+    return not torch.__version__ < OLDEST_TORCH_FOR_INT8
+
+
+def check_8_bits(name: str) -> None:
+    if not can_shard_8_bits():
         raise ConfigError(
-            f"{_KEY}: the int8 weights of {name} need torch {OLDEST_TORCH_FOR_INT8} or newer, not {torch.__version__}; "
-            "upgrade torch, or leave out the quantisation"
+            f"{_KEY}: the 8-bit weights of {name} need torch {OLDEST_TORCH_FOR_INT8} or newer, "
+            f"not {torch.__version__}; upgrade torch, or leave out the quantisation"
         )
 
 
@@ -66,7 +71,7 @@ def _check(name: str, model: torch.nn.Module) -> None:
             "load plain weights, which mindsd_kit.quantize can make smaller, or write false"
         )
     if not all(weight.is_floating_point() for weight in model.parameters()):
-        check_int8(name)
+        check_8_bits(name)
 
 
 def _shard(model: torch.nn.Module, config: Config, device: torch.device) -> None:
@@ -83,7 +88,7 @@ class _Checked(State):
 class ShardedWeights(Feature):
     @classmethod
     def wanted(cls, config: Config) -> bool:
-        return config.shard_weights
+        return bool(config.shard_weights)
 
     def check(self, target: object, model: Any, present: PatchedModel | None) -> None:
         cache = self.config.cache
