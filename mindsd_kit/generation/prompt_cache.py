@@ -17,7 +17,7 @@ from mindsd_kit.upstream import pytree
 
 MAX_BYTES = 256 * 10**6  # in the host's memory
 _PLAIN = (str, int, float, type(None), torch.device, torch.dtype)
-_AFTER_THE_PROMPT = ("encode_image", "prepare_latents", "progress_bar")
+_AFTER_THE_PROMPT = ("encode_image", "preprocess_conditions", "prepare_latents", "progress_bar")
 
 
 class _PromptIsEncoded(BaseException):

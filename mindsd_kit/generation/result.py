@@ -13,6 +13,7 @@ from mindsd_kit.generation.io import encoding, output_files
 from mindsd_kit.generation.request import INPUTS, Request
 from mindsd_kit.loading.load import LoadedModel
 from mindsd_kit.loading.resolve import ResolvedSpec
+from mindsd_kit.patching.features.weights_note import note_of
 from mindsd_kit.sparse.report import Report
 
 
@@ -63,16 +64,18 @@ def checked_output(path: object, overwrite: bool, quality: int | None) -> Path:
     return target
 
 
-def model_settings(resolved: ResolvedSpec) -> dict[str, Any]:
-    """The model's flags that are set and that change the result."""
-    spec = resolved.spec
+def model_settings(resolved: ResolvedSpec, loaded: LoadedModel) -> dict[str, Any]:
+    """The model's flags that are set and that change the result, and the memory plan's choices that do."""
+    spec, parts = resolved.spec, loaded.pipeline.components
+    encoders = [name for name, part in parts.items() if name.startswith("text_encoder") and note_of(part)]
     files = [f"{file.component}={file.path.name}" for file in resolved.transformer_files]
     settings = {
         "scheduler": spec.scheduler and type(resolved.components["scheduler"]).__name__,
         "flow_shift": spec.flow_shift,
         "transformer": files or None,
         "quantize": spec.quantize,
-        "vae_tiling": spec.vae_tiling,
+        "text_encoders_in_8_bits": encoders or None,
+        "vae_tiling": getattr(parts.get("vae"), "use_tiling", False) or spec.vae_tiling,
     }
     return {name: value for name, value in settings.items() if value is not None}
 

@@ -90,8 +90,9 @@ class Session:
             loaded, handle = self._load([request])
             try:
                 return loaded.retrying(lambda: self._run(request, call, loaded, handle, write, on_step))
-            except BaseException:
-                free_memory(loaded.pipeline)
+            except BaseException as error:
+                if not isinstance(error, BusyError):  # The call that has the pipeline still needs its weights.
+                    free_memory(loaded.pipeline)
                 raise
 
     def encode_ahead(self, requests: Sequence[Request]) -> int:
@@ -129,12 +130,15 @@ class Session:
         return run() if self._loaded is None else self._loaded[0].retrying(run)
 
     def close(self) -> None:
-        """Removes the patch and lets go of the weights."""
+        """Removes the patch and the session's LoRAs, and lets go of the weights."""
         if self._is_closed:
             return
         with self._in_use():
             if self._loaded is not None:
-                self._loaded[1].remove()
+                loaded, handle = self._loaded
+                handle.remove()
+                if loaded.loras != () and self.resolved.spec.pipeline is not None:  # It outlives the session.
+                    loras.replace(loaded.pipeline, ())
             self._loaded, self._is_closed = None, True
             self._prompts.clear()
             free_memory()
@@ -234,10 +238,11 @@ class Session:
         on_step: OnStep | None,
     ) -> Result:
         caller, sound = self.caller(request), None
-        pipeline = loaded.switch_to(self.variant(request))
-        loaded.place_for(caller.workload(call))
+        with watching.claimed(loaded.pipeline):  # The user may be calling it directly.
+            pipeline = loaded.switch_to(self.variant(request))
+            loaded.place_for(caller.workload(call))
         guidance = {"guidance": getattr(pipeline.guider, "guidance_scale", None)} if caller.uses_guider else {}
-        settings = call.settings | guidance | model_settings(self.resolved)
+        settings = call.settings | guidance | model_settings(self.resolved, loaded)
 
         def clip_of(frames: Frames, size: tuple[int, int]) -> Clip:
             sized = settings | {"height": size[0], "width": size[1]}

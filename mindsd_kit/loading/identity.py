@@ -55,11 +55,7 @@ def checkpoint_digest(resolved: ResolvedSpec) -> str | None:
 def _stored(part: Part) -> object:
     """Of a hub repository, only what has been downloaded counts."""
     try:
-        folder = Path(part.repo, part.subfolder)
-        if not os.path.isdir(part.repo):
-            cached = huggingface_hub.try_to_load_from_cache
-            configs = (cached(part.repo, f"{part.subfolder}/{name}".lstrip("/")) for name in _CONFIG_FILES)
-            folder = Path(next(file for file in configs if isinstance(file, str))).parent
+        folder = next(_folders(part))
         settings = [_settings(json.loads(file.read_bytes())) for name in _CONFIG_FILES for file in folder.glob(name)]
         weights: dict[str, object] = {}
         # Both readers map the file, so only the sampled values are read.
@@ -70,6 +66,17 @@ def _stored(part: Part) -> object:
         return [settings, weights] if weights or any(settings) else None  # A tokenizer has neither.
     except Exception:  # Loading will say what is wrong with a missing or damaged file.
         return None
+
+
+def _folders(part: Part) -> Iterator[Path]:
+    """Where it may lie. The oldest checkpoints keep all of diffusers' components in their top folder."""
+    for subfolder in (part.subfolder, *[""] * (part.library == "diffusers")):
+        if os.path.isdir(part.repo):
+            yield from filter(Path.is_dir, [Path(part.repo, subfolder)])
+        else:
+            cached = huggingface_hub.try_to_load_from_cache
+            configs = (cached(part.repo, f"{subfolder}/{name}".lstrip("/")) for name in _CONFIG_FILES)
+            yield from (Path(file).parent for file in configs if isinstance(file, str))
 
 
 def _component(part: Any) -> object:

@@ -37,7 +37,7 @@ class LoadedModel:
 
     def __init__(self, resolved: ResolvedSpec, pipeline_class: type, pipeline: Any, dtype: torch.dtype) -> None:
         self.pipeline, self.device, self.dtype = pipeline, resolved.device, dtype
-        self.loras: tuple[Lora, ...] | None = ()
+        self.loras: tuple[Lora, ...] | None = None if loras.are_left_on(pipeline) else ()  # None if not known
         self.placer: Placer | None = None  # None where the user or `--offload` has placed it
         self.is_sharded = False
         self._spec = resolved.spec

@@ -82,6 +82,12 @@ def replace(pipeline: Any, loras: Sequence[Lora]) -> None:
                     layer.set_scale(adapter, adapters[adapter].strength)
 
 
+def are_left_on(pipeline: Any) -> bool:
+    """As by an earlier session that was not closed."""
+    parts = pipeline.components.values()
+    return any(adapter.startswith(_PREFIX) for part in parts for adapter in getattr(part, "peft_config", ()))
+
+
 def _load(pipeline: Any, parts: dict[str, Any], lora: Lora, adapter: str) -> None:
     target = lora.component or next((name for name in _DENOISERS if name in parts), "transformer")
     modules = dict(parts[target].named_modules()) if target in parts else {}

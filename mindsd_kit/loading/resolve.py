@@ -68,6 +68,8 @@ def resolve(spec: ModelSpec, config: Config | None = None, will_load: bool = Tru
 
     checkpoint = _checkpoint_of(spec, dtype)
     recipe = recipe_of(checkpoint)
+    if spec.quantize is not None and not checkpoint.has_family:
+        raise ArgumentError(f"--quantize {spec.quantize}: {checkpoint.label} is of no known family; leave it out")
     files = transformer_files.parse(spec.transformer or (), checkpoint)
     if spec.vae_tiling and not hasattr(checkpoint.component_class("vae"), "enable_tiling"):
         raise ArgumentError(f"--vae-tiling: {checkpoint.label} has no VAE that tiles; leave it out")

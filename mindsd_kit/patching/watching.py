@@ -67,7 +67,7 @@ def calling(pipeline: Any, patch: Patch) -> Iterator[Generation]:
     if outer.pipeline is pipeline and (generation := outer.generations.get(patch)) and not generation.is_denoising:
         yield generation
         return
-    with _claimed(pipeline):
+    with claimed(pipeline):
         generations = {patch: (generation := patch.begin())}
         try:
             with contextlib.ExitStack() as stack:
@@ -84,7 +84,7 @@ def calling(pipeline: Any, patch: Patch) -> Iterator[Generation]:
 
 
 @contextlib.contextmanager
-def _claimed(pipeline: object) -> Iterator[None]:
+def claimed(pipeline: object) -> Iterator[None]:
     claim = object()
     if _in_use.setdefault(id(pipeline), claim) is not claim:  # `setdefault` is atomic.
         raise BusyError(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,9 @@ import torch
 from PIL import Image
 
 from mindsd_kit.evaluate import fidelity
+from mindsd_kit.loading.identity import checkpoint_digest
+from mindsd_kit.loading.resolve import resolve
+from mindsd_kit.loading.spec import ModelSpec
 from tests.support import pipelines
 from tests.support.families.image import _unet
 
@@ -38,6 +42,20 @@ def test_a_unet_without_a_prompt_and_with_another_scheduler(mindsd, ddpm):
     assert result.code == 0, result.err
     assert np.array_equal(Image.open("mindsd-1.png"), stock(pipelines.ddpm().pipe, 2, num_inference_steps=3))
     assert "--prompt is not taken by DDPMPipeline" in mindsd("generate", "--model", ddpm, "--prompt", "a").err
+
+
+def test_new_weights_in_the_top_folder_are_told_from_the_old(ddpm, tmp_path):
+    shutil.copytree(ddpm, tmp_path, dirs_exist_ok=True)
+    resolved, unet = resolve(ModelSpec(str(tmp_path))), pipelines.ddpm().pipe.unet
+    before = checkpoint_digest(resolved)
+    unet.conv_in.weight.data += 1
+    unet.save_pretrained(tmp_path)
+    assert checkpoint_digest(resolved) != before
+
+
+def test_quantize_is_refused_before_the_weights_load(mindsd, ddpm):
+    result = mindsd("generate", "--model", ddpm, "--quantize", "int8")
+    assert ("of no known family; leave it out" in result.err, "Loading" in result.err) == (True, False)
 
 
 def test_rows_need_no_prompt_where_the_pipeline_takes_none(mindsd, ddpm):
@@ -85,10 +103,12 @@ def test_compare_and_tune_measure_the_cache(mindsd, ddpm):
     data = json.loads(result.out)
     assert (data["name"], data["report"]["passes_asked"]) == ("turbo", 20)
     assert data["report"]["passes_run"] < 20
-    result = mindsd("tune", *model, "--psnr", 1, "--budget", 8)
-    assert result.code in (0, 1), result.err  # Whether so small a model gains depends on the clock.
-    points = [trial["point"] for trial in json.loads(result.out)["trials"]]
-    assert {(bool(point["cache_budget"]), point["sparsity"]) for point in points} == {(True, 0)}
+    Path("cached.yaml").write_text("extends: dense\ncache: {budget: 50%}")
+    for start in ("balanced", "cached.yaml"):
+        result = mindsd("tune", *model, "--psnr", 1, "--budget", 8, "--config", start, "--output", f"of-{start}.yaml")
+        assert result.code in (0, 1), result.err  # Whether so small a model gains depends on the clock.
+        points = [trial["point"] for trial in json.loads(result.out)["trials"]]
+        assert {(bool(point["cache_budget"]), point["sparsity"]) for point in points} == {(True, 0)}
 
 
 @pytest.mark.full

@@ -231,6 +231,7 @@ def test_a_prompt_that_looks_like_a_table_or_a_list_stays_a_prompt(read, first):
         ("a.json", "[]", "is empty"),
         ("a.txt", "prompt,seed,negative\na cat,3,blur", "a.txt:1: negative: unknown key"),
         ("a.txt", "Prompts\ntext,seed\na cat,3", "a.txt:2: text: unknown key"),
+        ("a.txt", "Prompt, style, mood\na cat, ink, calm", "a.txt:1: style: unknown key"),
         ("a.txt", "Scene, Prompt\none, a cat", "a.txt:1: Scene: unknown key"),
         ("a.txt", "| What | Who |\n|---|---|\n| a cat | me |", "a.txt:2: this line belongs to a table"),
         ("a.txt", "a dog\nprompt\na cat", "a.txt:2: this line belongs to a table"),

@@ -8,13 +8,15 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from safetensors.torch import save_file
 
 from mindsd_kit import MindsdError, Session
 from mindsd_kit.demo.pipeline import load_demo_pipeline
 from mindsd_kit.errors import BusyError
 from mindsd_kit.generation import upstream
+from mindsd_kit.generation.io.encoding import Clip
+from mindsd_kit.generation.result import write_file
 from mindsd_kit.patching.patch_state import patch_of
 from tests.support import pipelines
 
@@ -72,6 +74,42 @@ def test_a_built_pipeline_takes_images_in_memory_and_is_unpatched_afterwards():
     assert np.array_equal(frames, stock(pipe, image, "a cat"))
     with pytest.raises(MindsdError, match="closed"):
         session.generate("a cat", image=image)
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_lora_does_not_outlive_its_session(wan, closes):
+    pipe = pipelines.complete_wan()
+    plain, first = stock(pipe, "a cat"), Session(pipe, "dense")
+    assert not np.array_equal(first.generate("a cat", lora=wan.parent / "style.safetensors", **SMALL).frames, plain)
+    if closes:
+        first.close()
+        assert np.array_equal(stock(pipe, "a cat"), plain)
+    assert np.array_equal(Session(pipe, "dense").generate("a cat", **SMALL).frames, plain)
+
+
+def test_a_refused_request_leaves_a_direct_call_of_the_pipeline_alone(wan):
+    session = Session(wan, "dense")
+    pipe, errors = session.load(), []
+
+    def interfere(*given):
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(session.generate, "a", lora=wan.parent / "style.safetensors", **SMALL)
+            errors.append(type(second.exception()))
+        return {}
+
+    assert np.array_equal(
+        stock(pipe, "a cat", callback_on_step_end=interfere), stock(pipelines.complete_wan(), "a cat")
+    )
+    assert errors == [BusyError] * 2
+
+
+def test_the_file_records_its_quality_and_too_wide_a_one_is_refused(tmp_path):
+    result = Session(None, "dense").generate(**SMALL)
+    result.save(tmp_path / "a.jpg", quality=3)
+    assert json.loads(Image.open(tmp_path / "a.jpg").getexif()[ExifTags.Base.ImageDescription])["video_quality"] == 3
+    with pytest.raises(MindsdError, match=r"a \.webp file cannot hold"):
+        write_file(Clip(np.zeros((1, 2, 16384, 3), np.uint8)), tmp_path / "wide.webp", False, None)
+    assert [file.name for file in tmp_path.iterdir()] == ["a.jpg"]
 
 
 def test_closing_frees_the_weights(wan):

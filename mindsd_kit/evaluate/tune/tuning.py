@@ -66,8 +66,8 @@ def check_request(psnr: Any, budget: Any, base: Config) -> None:
         raise ArgumentError(f"psnr {brief(psnr)} must be a number of dB above 0 and up to {MAX_PSNR}, such as 30")
     if not isinstance(budget, numbers.Integral) or not MIN_BUDGET <= int(budget) <= MAX_BUDGET:
         raise ArgumentError(f"budget {brief(budget)} must be a whole number from {MIN_BUDGET} to {MAX_BUDGET}")
-    if base.method == "dense":
-        raise ConfigError("method: 'dense' leaves nothing to tune; start from a config with a sparse method")
+    if base.method == "dense" and base.cache is None:
+        raise ConfigError("method: 'dense' leaves nothing to tune; start from a config with a sparse method or a cache")
     refuse_parallelism(base)
 
 

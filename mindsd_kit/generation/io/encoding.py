@@ -13,7 +13,7 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin
 
-from mindsd_kit.errors import ArgumentError
+from mindsd_kit.errors import ArgumentError, MindsdError
 
 logger = logging.getLogger("mindsd_kit.notes")
 
@@ -50,6 +50,17 @@ def check_format(suffix: str, is_video: bool, quality: int | None) -> None:
 
 def encode(clip: Clip, path: Path, suffix: str, quality: int | None = None) -> None:
     """In the format of `suffix`. A PNG, GIF or WebP of several frames is animated. `quality` is from 1 to 10."""
+    if quality is not None:
+        clip = clip._replace(metadata={**clip.metadata, "video_quality": quality})
+    try:
+        _encode(clip, path, suffix, quality)
+    except (MindsdError, OSError):
+        raise
+    except (ValueError, av.FFmpegError) as error:  # Each format has a largest size.
+        raise ArgumentError(f"a {suffix} file cannot hold this result ({error}); choose another format") from None
+
+
+def _encode(clip: Clip, path: Path, suffix: str, quality: int | None) -> None:
     if suffix == ".mp4":
         with _CheckedFile(path, "w") as file:
             _write_mp4(clip, file, quality or _DEFAULT_QUALITY)

@@ -39,7 +39,8 @@ def find_header(text: str, key_of: KeyOf, is_table: bool) -> int | None:
             may_head = is_table or ("prompt" in keys and (number == min(lines) or line.startswith(separator)))
             alone += [number] * may_head
         elif f"{separator} " in line and not is_table:  # A prompt too may have such words between its commas.
-            if all(keys) or ("prompt" in keys and is_half_known):
+            opens_file = number == min(lines) and _heading(line.split(separator)[0]).lower() == "prompt"
+            if all(keys) or opens_file or ("prompt" in keys and is_half_known):
                 return number
         elif is_half_known or "prompt" in keys or (is_table and {"image", "video"} & set(keys)):
             return number
