@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -94,7 +93,7 @@ def _most_bytes(vae: Any) -> float | None:
 
 def _by_name(vae_class: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `decode` that follow the latents, such as LTX's timestep."""
-    return dict(list(inspect.signature(vae_class.decode).bind(None, None, *args, **kwargs).arguments.items())[2:])
+    return dict(list(upstream.decode_signature(vae_class).bind(None, None, *args, **kwargs).arguments.items())[2:])
 
 
 def _methods(base: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The private names of torch and diffusers that decoding relies on. tests/vae/ exercises each."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,12 @@ _WRAPPERS = ("forward", "_conv_forward", "_compiled_call_impl")
 @apply_forward_hook
 def bring_to_device(vae: torch.nn.Module) -> None:
     """Lets model offload act, as the stock `decode` does."""
+
+
+def decode_signature(vae_class: Any) -> inspect.Signature:
+    """Older diffusers wraps `decode` in that decorator without passing its signature on."""
+    decode = inspect.unwrap(vae_class.decode)
+    return inspect.signature(inspect.getclosurevars(decode).nonlocals.get("method", decode))
 
 
 def is_wrapped(module: torch.nn.Module) -> bool:

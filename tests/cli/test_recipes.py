@@ -245,6 +245,7 @@ def test_a_hub_id_loads_from_the_cache(mindsd, monkeypatch):
     (repo / "refs").mkdir()
     (repo / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "cache")
+    monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", "cache", raising=False)  # transformers 4's copy
     result = mindsd("generate", "--model", "makers/tiny", "--prompt", "a cat", *SMALL, "--frames", 1)
     assert result.code == 0, result.err
     assert "Settings for Wan 2.2 TI2V 5B" in result.out

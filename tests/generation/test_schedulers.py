@@ -10,6 +10,7 @@ OWN = {
     "ddpm": (d.DDPMPipeline, d.DDPMScheduler(beta_end=0.03)),
     "sd": (d.StableDiffusionPipeline, d.PNDMScheduler(beta_end=0.03, prediction_type="v_prediction")),
     "wan": (d.WanPipeline, pipelines.wan_scheduler()),
+    "shifted": (d.WanPipeline, d.FlowMatchEulerDiscreteScheduler(shift=7.0)),
     "hunyuan": (d.HunyuanVideoPipeline, d.FlowMatchEulerDiscreteScheduler(shift=7.0)),
     "cog": (d.CogVideoXPipeline, d.CogVideoXDDIMScheduler()),
     "playground": (d.StableDiffusionXLPipeline, d.EDMDPMSolverMultistepScheduler(sigma_max=70.0)),
@@ -37,7 +38,7 @@ def chosen(model, name, shift=None):
         ("wan", "euler", None, d.FlowMatchEulerDiscreteScheduler, {"shift": 3}),
         ("wan", "euler", 5, d.FlowMatchEulerDiscreteScheduler, {"shift": 5}),
         ("wan", "dpm", 5, d.DPMSolverMultistepScheduler, {"flow_shift": 5, "use_flow_sigmas": True}),
-        ("hunyuan", "unipc", None, d.UniPCMultistepScheduler, {"flow_shift": 7, "prediction_type": "flow_prediction"}),
+        ("shifted", "unipc", None, d.UniPCMultistepScheduler, {"flow_shift": 7, "prediction_type": "flow_prediction"}),
         ("cog", "dpm", None, d.CogVideoXDPMScheduler, {"snr_shift_scale": 3}),
     ],
 )

@@ -137,7 +137,7 @@ def test_steps_are_told_and_can_cancel(wan, kind):
 
 
 def test_the_bars_that_are_found_in_a_modular_pipeline_are_not_copies():
-    pipe = diffusers.WanModularPipeline()
+    pipe = diffusers.StableDiffusionXLAutoBlocks().init_pipeline()
     first, second = upstream.progress_bar_owners(pipe), upstream.progress_bar_owners(pipe)
     assert first
     assert list(map(id, first)) == list(map(id, second))

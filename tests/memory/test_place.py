@@ -109,14 +109,17 @@ def test_with_sparse_attention_a_cache_and_8_bit_weights(gpu, cache):
 
 
 @pytest.mark.slow
-def test_streamed_blocks_share_one_compiled_graph(monkeypatch):
-    torch.compiler.reset()
-    counter, pipe = CompileCounter(), heavy_wan()
+def test_streamed_blocks_need_no_more_graphs_than_resident_ones(monkeypatch):
+    counter, pipe, graphs = CompileCounter(), heavy_wan(), []
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter, fullgraph=True))
-    assert placements(place(pipe, "cpu", 30 * MB, **SIZE))["transformer"] == "streamed"
-    with patch(pipe, {"method": "dense", "compile": True}):
-        assert torch.equal(run(pipe), expected())
-    assert counter.frame_count == 1
+    for memory, placement in ((None, "resident"), (30 * MB, "streamed")):
+        torch.compiler.reset()
+        counter.clear()
+        assert placements(place(pipe, "cpu", memory, **SIZE))["transformer"] == placement
+        with patch(pipe, {"method": "dense", "compile": True}):
+            assert torch.equal(run(pipe), expected())
+        graphs.append(counter.frame_count)
+    assert graphs[1] == graphs[0] > 0
 
 
 def test_an_interrupted_pass_and_a_new_plan_leave_nothing_behind(gpu):

@@ -186,8 +186,8 @@ def test_the_package_has_no_mocks_and_reads_no_bytecode():
 
 def test_private_names_stand_only_in_the_upstream_modules():
     files = [file for file in Path(mindsd_kit.__file__).parent.glob("**/*.py") if file.name != "upstream.py"]
-    # Python documents the first five. The last is an old Triton's, on which the kernels' tests compile.
-    used, ours = set(), {"_replace", "_asdict", "_fields", "_make", "_getframe", "_reinterpret"}
+    # Python documents the first six. The last is an old Triton's, on which the kernels' tests compile.
+    used, ours = set(), {"_replace", "_asdict", "_fields", "_make", "_getframe", "_exit", "_reinterpret"}
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
         if isinstance(node, ast.ImportFrom):
             used |= {*node.module.split("."), *(alias.name for alias in node.names)}
