@@ -118,7 +118,7 @@ def time_ranks(name: str, size: str, repeats: int) -> str:
     vae, decoder = build(name, "cpu"), decoding.FastDecoder()
     z, group = latents(vae, size, "cpu"), groups.peers_of(Config(ulysses=groups.world_size())).sequence
     assert group is not None, "run this under torchrun"
-    decoder.ranks = decoding.Ranks([group])
+    decoder.ranks = decoding.DecodeRanks([group])
     decoding.install(vae, decoder)
 
     def alone() -> torch.Tensor | None:

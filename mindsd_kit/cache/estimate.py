@@ -13,7 +13,7 @@ _LEFT, _FITTED_STEPS = 0.3, 50
 _UNREPLAYED = 4  # A step that was only forecast is taken to cost this many times a replayed one.
 
 
-class Estimate:
+class PsnrEstimate:
     """Of one generation. Its sums stay on the device until `psnr` is called."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mindsd_kit.cache.estimate import Estimate
+from mindsd_kit.cache.estimate import PsnrEstimate
 from mindsd_kit.cache.forecast import Forecast, Moment
 from mindsd_kit.cache.guidance import branches_in, find_mix
 from mindsd_kit.cache.hook import Arguments, StepHook
@@ -25,7 +25,7 @@ def can_follow(arguments: Arguments) -> bool:
 class Sampler:
     """Takes one scheduler's steps through one window."""
 
-    def __init__(self, scheduler: Any, estimate: Estimate) -> None:
+    def __init__(self, scheduler: Any, estimate: PsnrEstimate) -> None:
         self.hook, self._scheduler, self._estimate = StepHook(scheduler), scheduler, estimate
         self.forget()
 

@@ -11,7 +11,7 @@ import torch
 
 from mindsd_kit.cache import schedulers
 from mindsd_kit.cache.conditioning import Conditioning
-from mindsd_kit.cache.estimate import Estimate
+from mindsd_kit.cache.estimate import PsnrEstimate
 from mindsd_kit.cache.forecast import Outputs
 from mindsd_kit.cache.hook import Arguments, StepHook
 from mindsd_kit.cache.placement import Placement
@@ -53,7 +53,7 @@ class Window:
     """`scheduler` is the one that drives the loop, or None."""
 
     def __init__(
-        self, placement: Placement, total: int, scheduler: Any, estimate: Estimate, note: Callable[[str], None]
+        self, placement: Placement, total: int, scheduler: Any, estimate: PsnrEstimate, note: Callable[[str], None]
     ) -> None:
         self._placement, self._total, self._scheduler = placement, total, scheduler
         self._note = note

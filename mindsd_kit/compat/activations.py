@@ -8,7 +8,7 @@ from torch import nn
 from mindsd_kit import arguments
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, Operator
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 
 
 def _fast_gelu(x: torch.Tensor) -> torch.Tensor:
@@ -16,7 +16,7 @@ def _fast_gelu(x: torch.Tensor) -> torch.Tensor:
     return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
 
 
-def _case(run: Callable[..., torch.Tensor], draw: Sampler, size: int) -> list[Comparison]:
+def _case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int) -> list[Comparison]:
     x = draw.normal(37, size)
     return [(run(*draw.send(x)), _fast_gelu(x.float()))]
 

@@ -43,7 +43,7 @@ _FOR_A_CPU = [CallSize("", tokens, 2, size) for size in (64, 128) for tokens in 
 
 
 @dataclass
-class Forecast:
+class ExpectedGain:
     """For the attention calls of one preset."""
 
     speed_up: float  # over a whole generation, with its dense steps
@@ -63,7 +63,7 @@ class Calibration:
     dense_seconds: float | None
     anew_seconds: float | None  # of a `balanced` call that makes its plan
     kept_seconds: float | None  # of one that reuses an earlier step's
-    presets: dict[str, Forecast]
+    presets: dict[str, ExpectedGain]
 
 
 def usual_sizes(device: torch.device) -> list[CallSize]:
@@ -112,7 +112,7 @@ def calibrate(size: CallSize, device: torch.device, dtype: torch.dtype, steps: i
     return result
 
 
-def _forecast(config: Config, call: CallClass, like: torch.Tensor, steps: int) -> Forecast:
+def _forecast(config: Config, call: CallClass, like: torch.Tensor, steps: int) -> ExpectedGain:
     takeover = choose_takeover(config.precision, "auto", like, like, like, call.is_padded)
     dense_share, settings, memory = takeover.share if takeover else 1, schedule.apply_rules(config, []), PlanMemory()
     memory.begin_pass(Step(0, steps))
@@ -122,4 +122,4 @@ def _forecast(config: Config, call: CallClass, like: torch.Tensor, steps: int) -
     saved = sparse_steps * (1 - verdict.cost.at(work)) if verdict.pays and verdict.cost else 0
     order = ("window" if verdict.uses_windows else "content") if saved and payoff.may_use_windows(settings) else None
     break_even = verdict.cost and max(verdict.cost.break_even(), 0)
-    return Forecast(1 / (dense_share * (1 - saved)), saved > 0, verdict.precision, order, work, break_even)
+    return ExpectedGain(1 / (dense_share * (1 - saved)), saved > 0, verdict.precision, order, work, break_even)

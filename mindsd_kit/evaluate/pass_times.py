@@ -24,13 +24,13 @@ class Kind(NamedTuple):
 Passes = dict[Kind, list[float]]  # the seconds of each
 
 
-class Estimate(NamedTuple):
+class TimeEstimate(NamedTuple):
     seconds: float
     low: float  # with every pass at the lower quartile of its kind
     high: float
 
 
-def estimate(passes: Passes, wall_seconds: float, other_times: Sequence[Passes] = ()) -> Estimate:
+def estimate(passes: Passes, wall_seconds: float, other_times: Sequence[Passes] = ()) -> TimeEstimate:
     """Each pass counts as the median of its kind, and the time between passes as it was.
 
     A busy machine can slow a whole generation, but never speeds one up. So where the same kind of pass was also timed
@@ -41,7 +41,7 @@ def estimate(passes: Passes, wall_seconds: float, other_times: Sequence[Passes] 
         low, median, high = np.quantile(seconds, _QUARTILES)
         median = min([median, *(np.median(other[kind]) for other in other_times if kind in other)])
         total += len(seconds) * np.array([median, min(low, median), high])
-    return Estimate(*total.tolist())
+    return TimeEstimate(*total.tolist())
 
 
 class Summary(NamedTuple):
@@ -79,7 +79,7 @@ def _whole(kind: Kind, passes: Passes) -> int:
     return max(_calls(other) for other in passes if other.model == kind.model)
 
 
-def speed_up_range(dense: Estimate, patched: Estimate) -> tuple[float, float]:
+def speed_up_range(dense: TimeEstimate, patched: TimeEstimate) -> tuple[float, float]:
     return dense.low / patched.high, dense.high / patched.low
 
 

@@ -9,9 +9,9 @@ import torch
 
 from mindsd_kit import layers
 from mindsd_kit.evaluate import float64
-from mindsd_kit.evaluate.cases import ALL_BACKENDS, Outcome, PrecisionCase
+from mindsd_kit.evaluate.cases import ALL_BACKENDS, CaseResult, PrecisionCase
 from mindsd_kit.kernels.attention.execute import execute
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.layers.attention_module import SparseAttention
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.plan import BlockPlan
@@ -37,7 +37,7 @@ def waiting_forbidden() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _without_waiting(call: Callable[[], Result], draw: Sampler, backend: str) -> Result:
+def _without_waiting(call: Callable[[], Result], draw: SeededTensors, backend: str) -> Result:
     if backend != "triton" or draw.device.type != "cuda":
         return call()
     call()  # First-use checks do wait.
@@ -45,7 +45,7 @@ def _without_waiting(call: Callable[[], Result], draw: Sampler, backend: str) ->
         return call()
 
 
-def _clustered(draw: Sampler, tokens: int, sharpness: float) -> list[torch.Tensor]:
+def _clustered(draw: SeededTensors, tokens: int, sharpness: float) -> list[torch.Tensor]:
     """Scattered tokens of a few kinds, each drawn to its own. Two samples, and two heads that share their keys."""
     kinds = draw.order(2, 1, tokens, _KINDS)[..., :1]
     keys, values = (draw.normal(2, 1, _KINDS, _SIZE).take_along_dim(kinds, dim=2) for _ in range(2))
@@ -57,7 +57,7 @@ def _real_keys(tokens: int) -> torch.Tensor:
     return torch.arange(tokens) < torch.tensor([[tokens], [tokens - 21]])
 
 
-def _adaptive(draw: Sampler, layout: str, backend: str, precision: str) -> Outcome:
+def _adaptive(draw: SeededTensors, layout: str, backend: str, precision: str) -> CaseResult:
     """Against the same plan in float64, so any plan passes that is executed rightly."""
     qkv, scale = _clustered(draw, _TOKENS, 0.25), _SIZE**-0.5
     q, k, v, real = draw.send(*qkv, _real_keys(_TOKENS))
@@ -69,10 +69,10 @@ def _adaptive(draw: Sampler, layout: str, backend: str, precision: str) -> Outco
 
     result, plan = _without_waiting(call, draw, backend)
     expected = float64.planned_attention(qkv[0], qkv[1], qkv[2], plan.to("cpu"))
-    return Outcome(result, expected, limit=_LIMIT_IN_8_BITS if precision == "8bit" else None)
+    return CaseResult(result, expected, limit=_LIMIT_IN_8_BITS if precision == "8bit" else None)
 
 
-def _limited(draw: Sampler, layout: str, backend: str) -> Outcome:
+def _limited(draw: SeededTensors, layout: str, backend: str) -> CaseResult:
     """Against dense attention, at a sparsity that alone would miss the limit: one call measures, the next reuses."""
     qkv, real = _clustered(draw, _TOKENS, 1.0), _real_keys(_TOKENS)
     q, k, v, key_mask = draw.send(*qkv, real)
@@ -85,16 +85,18 @@ def _limited(draw: Sampler, layout: str, backend: str) -> Outcome:
         return torch.stack([call(q, k, v, key_mask=key_mask) for _ in range(2)])
 
     expected = float64.attention(qkv[0], qkv[1], qkv[2], real[:, None, None]).expand(2, -1, -1, -1, -1)
-    return Outcome(_without_waiting(two_branches, draw, backend), expected, limit=_MAX_ERROR)
+    return CaseResult(_without_waiting(two_branches, draw, backend), expected, limit=_MAX_ERROR)
 
 
-def _dense_in_8_bits(draw: Sampler, layout: str, backend: str) -> Outcome:
+def _dense_in_8_bits(draw: SeededTensors, layout: str, backend: str) -> CaseResult:
     """A GPU's sums of FP8 products drift, which shows only over very many keys with like values."""
     tokens = _LONGEST_VIDEO if backend == "triton" and draw.device.type == "cuda" else _TOKENS
     (q, k, v), allowed = _clustered(draw, tokens, 0.125), _real_keys(tokens)[:, None, None]
     *inputs, mask = draw.send(q := q[:, :, :40], k, v, allowed)
     call = functools.partial(layers.fused_attention, *inputs, mask=mask, backend=backend, precision="8bit")
-    return Outcome(_without_waiting(call, draw, backend), float64.attention(q, k, v, allowed), limit=_LIMIT_IN_8_BITS)
+    return CaseResult(
+        _without_waiting(call, draw, backend), float64.attention(q, k, v, allowed), limit=_LIMIT_IN_8_BITS
+    )
 
 
 _WITH_8_BITS = ("reference", "triton")

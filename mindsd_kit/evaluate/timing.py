@@ -24,7 +24,7 @@ class BenchSetup:
 
 
 @dataclass
-class Entry:
+class ContenderTimes:
     """One contender in one case."""
 
     name: str
@@ -46,7 +46,7 @@ class Entry:
 @dataclass
 class Case:
     title: str
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ContenderTimes] = field(default_factory=list)
     passed: bool = True  # whether our result was right
 
 

@@ -5,28 +5,28 @@ import functools
 import torch
 
 from mindsd_kit import layers
-from mindsd_kit.evaluate.cases import Outcome, PrecisionCase
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.evaluate.cases import CaseResult, PrecisionCase
+from mindsd_kit.kernels.first_use import SeededTensors
 
 _EPS = 0.05  # large, so that a lost or misplaced one shows
 
 
-def _rms_norm(draw: Sampler, layout: str, backend: str) -> Outcome:
+def _rms_norm(draw: SeededTensors, layout: str, backend: str) -> CaseResult:
     x, weight = draw.normal(2, 75, 3, 72), draw.normal(72)
     expected = x.double() / (x.double().square().mean(dim=3, keepdim=True) + _EPS).sqrt() * weight.double()
     sent_x, sent_weight = draw.send(x, weight)
-    return Outcome(layers.rms_norm(sent_x, sent_weight, _EPS, backend=backend), expected)
+    return CaseResult(layers.rms_norm(sent_x, sent_weight, _EPS, backend=backend), expected)
 
 
-def _modulated_layer_norm(draw: Sampler, layout: str, backend: str, samples: int) -> Outcome:
+def _modulated_layer_norm(draw: SeededTensors, layout: str, backend: str, samples: int) -> CaseResult:
     x, (scale, shift) = draw.normal(2, 75, 200) + 1, draw.normal(2, samples, 1, 200)
     variance, mean = torch.var_mean(x.double(), dim=2, correction=0, keepdim=True)
     expected = (x.double() - mean) / (variance + _EPS).sqrt() * (1 + scale.double()) + shift.double()
     sent_x, sent_scale, sent_shift = draw.send(x, scale, shift)
-    return Outcome(layers.modulated_layer_norm(sent_x, sent_scale, sent_shift, _EPS, backend=backend), expected)
+    return CaseResult(layers.modulated_layer_norm(sent_x, sent_scale, sent_shift, _EPS, backend=backend), expected)
 
 
-def _rope(draw: Sampler, layout: str, backend: str, mode: str) -> Outcome:
+def _rope(draw: SeededTensors, layout: str, backend: str, mode: str) -> CaseResult:
     x, angles = draw.normal(2, 3, 75, 72), 3 * draw.normal(75, 36).float()
     pairs = (slice(36), slice(36, None)) if mode == "half" else (slice(0, None, 2), slice(1, None, 2))
     turned = torch.complex(*(x.double()[..., part] for part in pairs)) * (1j * angles.double()).exp()
@@ -35,7 +35,7 @@ def _rope(draw: Sampler, layout: str, backend: str, mode: str) -> Outcome:
     if layout == "BSND":
         x, expected = x.transpose(1, 2), expected.transpose(1, 2)
     sent_x, cos, sin = draw.send(x, angles.cos(), angles.sin())
-    return Outcome(layers.rope(sent_x, cos, sin, mode=mode, layout=layout, backend=backend), expected)
+    return CaseResult(layers.rope(sent_x, cos, sin, mode=mode, layout=layout, backend=backend), expected)
 
 
 _BACKENDS = ("reference", "npu")

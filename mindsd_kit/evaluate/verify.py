@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from mindsd_kit.errors import BackendLimitError
-from mindsd_kit.evaluate.cases import CASES, Outcome, PrecisionCase, in_layout
+from mindsd_kit.evaluate.cases import CASES, CaseResult, PrecisionCase, in_layout
 from mindsd_kit.evaluate.float64 import relative_error
 from mindsd_kit.evaluate.planned_cases import PLANNED_CASES
 from mindsd_kit.evaluate.tokenwise_cases import TOKENWISE_CASES
@@ -28,7 +28,7 @@ class Target:
 
 
 @dataclass
-class Row:
+class CheckResult:
     backend: str
     device: str
     operator: str
@@ -65,11 +65,11 @@ def jobs(targets: list[Target]) -> Iterator[tuple[PrecisionCase, str, torch.devi
             yield case, backend, target.device, dtype
 
 
-def run_case(case: PrecisionCase, backend: str, device: torch.device, dtype: torch.dtype) -> Row:
-    row = Row(backend, str(device), case.operator, str(dtype).removeprefix("torch."), case.layout)
+def run_case(case: PrecisionCase, backend: str, device: torch.device, dtype: torch.dtype) -> CheckResult:
+    row = CheckResult(backend, str(device), case.operator, str(dtype).removeprefix("torch."), case.layout)
     try:
         with torch.no_grad():
-            outcome = case.run(first_use.Sampler(device, dtype), case.layout, backend)
+            outcome = case.run(first_use.SeededTensors(device, dtype), case.layout, backend)
             error = relative_error(outcome.result, outcome.expected)
             vendor_error = _against_vendor(outcome, case.layout, device) if device.type == "npu" else 0.0
     except Exception as raised:
@@ -88,7 +88,7 @@ def run_case(case: PrecisionCase, backend: str, device: torch.device, dtype: tor
     return row
 
 
-def _against_vendor(outcome: Outcome, layout: str, device: torch.device) -> float:
+def _against_vendor(outcome: CaseResult, layout: str, device: torch.device) -> float:
     if outcome.dense_inputs is None:
         return 0.0
     q, k, v, allowed = outcome.dense_inputs

@@ -31,7 +31,7 @@ _faults: dict[str, None] = {}  # an ordered set
 _stopped: dict[torch.device, str] = {}  # devices that compute nothing any more, and why
 
 
-class Sampler:
+class SeededTensors:
     """Seeded CPU tensors that a dtype holds exactly. Torch's global generator is left alone."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -52,7 +52,7 @@ class Sampler:
 
 
 def fault(
-    kernel: str, like: torch.Tensor, variant: Variant, case: Callable[[Sampler], Sequence[Comparison]]
+    kernel: str, like: torch.Tensor, variant: Variant, case: Callable[[SeededTensors], Sequence[Comparison]]
 ) -> str | None:
     """What is wrong with the kernel for this device, dtype and variant. None if it can be trusted."""
     if like.device in _stopped:
@@ -67,7 +67,7 @@ def fault(
             return f"{kernel} cannot be checked while tracing or capturing; make one ordinary call first"
         try:
             with torch.no_grad():
-                problem = _mismatch(case(Sampler(like.device, like.dtype)), _LIMITS[like.dtype])
+                problem = _mismatch(case(SeededTensors(like.device, like.dtype)), _LIMITS[like.dtype])
         except Exception as error:
             return _pause(key, "failed its first-use check", error)
         _verdicts[key] = problem and _blame(key, f"failed its first-use check: {problem}")

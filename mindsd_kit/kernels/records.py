@@ -10,7 +10,7 @@ from mindsd_kit.errors import ArgumentError
 from mindsd_kit.kernels import gpu, native
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.kernels.ordering import without_autocast
 from mindsd_kit.plan import BlockPlan
 
@@ -65,7 +65,7 @@ def key_order_type(plan: BlockPlan) -> torch.dtype:
 def like_reference(reference: Callable[..., Any], example: Callable[..., tuple[Any, ...]], limit: float) -> Case:
     """The first-use case that holds a kernel against the reference, on the CPU arguments that `example` draws."""
 
-    def case(run: Callable[..., Any], draw: Sampler, *variant: Any) -> list[Comparison]:
+    def case(run: Callable[..., Any], draw: SeededTensors, *variant: Any) -> list[Comparison]:
         arguments = example(draw, *variant)
         results = run(*(_sent(x, draw.device) for x in arguments)), reference(*arguments)
         got, expected = (x if isinstance(x, tuple) else (x,) for x in results)

@@ -24,19 +24,19 @@ def padded(size: int) -> int:
     return max(triton.next_power_of_2(size), 32)
 
 
-class Tiling(NamedTuple):
+class RowTiling(NamedTuple):
     rows: int
     keys: int
     warps: int
     stages: int
 
 
-def tiling(q: torch.Tensor, v: torch.Tensor) -> Tiling:
+def tiling(q: torch.Tensor, v: torch.Tensor) -> RowTiling:
     """For attending some rows over keys that are read through an order. On sm_90 it is the attention kernel's."""
     if q.element_size() * max(q.shape[3], v.shape[3]) > 256 or q.dtype == torch.float32:
-        return Tiling(16, 16, 4, 1)
+        return RowTiling(16, 16, 4, 1)
     capability = gpu.capability(q.device)
-    return Tiling(128, 64, 8, 5) if capability == 90 else Tiling(128, 32, 8, 3 if capability else 1)
+    return RowTiling(128, 64, 8, 5) if capability == 90 else RowTiling(128, 32, 8, 3 if capability else 1)
 
 
 def strided(x: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:

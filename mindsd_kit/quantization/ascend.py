@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import REFERENCE, Kernel, Operator
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.quantization.rounding import Rounded, rotate, round_weight
 
 _WIDEST = 65_535
@@ -33,7 +33,7 @@ def _refusal(x: torch.Tensor, weight: Rounded, *_: object) -> str | None:
     return vendor.why_unusable("npu_quant_matmul", x, vendor.HALF_TYPES) or too_wide
 
 
-def _case(run: Callable[..., torch.Tensor], draw: Sampler, size: int) -> list[Comparison]:
+def _case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int) -> list[Comparison]:
     """With a row of zeros, for which the vendor documents no result."""
     x, bias = draw.normal(2, 19, size) * draw.normal(2, 19, 1), draw.normal(48) * size**0.5
     weight = round_weight(draw.normal(48, size) * draw.normal(48, 1), torch.int8)

@@ -33,7 +33,7 @@ class Cost(NamedTuple):
         return (1 - self.fixed) / self.per_work
 
 
-class Entry:
+class LayerMemory:
     """For the calls of one layer that have the same shapes and settings."""
 
     def __init__(self, step: Step, period: int, keeps_plans: bool, cost: Cost | None) -> None:
@@ -81,7 +81,7 @@ class PlanMemory:
     def __init__(self) -> None:
         self.pass_token: torch.Tensor | None = None  # as `TokenLayout`'s
         self._step: Step | None = None
-        self._entries: dict[tuple[Layer, Hashable], Entry] = {}
+        self._entries: dict[tuple[Layer, Hashable], LayerMemory] = {}
 
     def begin_pass(self, step: Step | None) -> None:
         """Reads the work of the pass before, which is the only time that the host waits for planning."""
@@ -100,12 +100,12 @@ class PlanMemory:
         for entry in self._entries.values():
             entry.advance(step)
 
-    def entry(self, layer: Layer, likeness: Hashable, reuse_steps: int | None, cost: Cost | None) -> Entry | None:
+    def entry(self, layer: Layer, likeness: Hashable, reuse_steps: int | None, cost: Cost | None) -> LayerMemory | None:
         """None if nothing is to be kept. With a `cost`, a layer goes dense where that is faster."""
         if self._step is None or (reuse_steps == 1 and cost is None):
             return None
         if (key := (layer, likeness)) not in self._entries:
-            self._entries[key] = Entry(self._step, self.period(reuse_steps), reuse_steps != 1, cost)
+            self._entries[key] = LayerMemory(self._step, self.period(reuse_steps), reuse_steps != 1, cost)
         return self._entries[key]
 
     def period(self, reuse_steps: int | None) -> int:

@@ -28,7 +28,7 @@ class Means(NamedTuple):
     cost: Cost | None = None  # if the layer may go dense where that is faster
 
 
-class Outcome(NamedTuple):
+class SparseResult(NamedTuple):
     out: torch.Tensor
     plan: BlockPlan
     work: torch.Tensor  # as `BlockPlan.work`
@@ -45,7 +45,7 @@ def attend_sparsely(
     settings: Settings,
     means: Means,
     memory: PlanMemory,
-) -> Outcome | None:
+) -> SparseResult | None:
     """None if this layer has lately needed so much work that dense attention is faster."""
     (method, options, sparsity, max_error), (route, backend, traits, precision, launch, cost) = settings, means
     chosen = read_options(method, options)
@@ -74,4 +74,4 @@ def attend_sparsely(
     if entry:
         entry.keep(plan, work, METHODS[method].orders_by_content(chosen))
     is_fresh = all(x is None for x in earlier)
-    return Outcome(out, plan, work[0] if len(work) == 1 else work.sum(dim=0), is_fresh)
+    return SparseResult(out, plan, work[0] if len(work) == 1 else work.sum(dim=0), is_fresh)

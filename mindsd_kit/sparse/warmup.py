@@ -15,7 +15,7 @@ from mindsd_kit.kernels.attention.traits import MIN_ACCELERATED_TOKENS
 from mindsd_kit.kernels.dense import sdpa_path
 from mindsd_kit.kernels.dense.execute import Takeover, padded_dense_attention
 from mindsd_kit.kernels.dispatch import preferred_backend
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.profile.records import SHORTEST, CallClass, DensePath
 from mindsd_kit.layout import Span, TokenLayout
 from mindsd_kit.sparse import schedule
@@ -52,7 +52,7 @@ def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 def warm_up(config: Config, shape: Shape, model: str | None = None) -> None:
     """Make each kind of call that `config` has for `model`, or for any model, on an engine of its own."""
     started, device = time.perf_counter(), shape.device
-    draw = Sampler(device, autocast_dtype(shape.dtype, device))
+    draw = SeededTensors(device, autocast_dtype(shape.dtype, device))
     accelerators = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(accelerators, device_type="cuda"):  # A registered method may draw numbers.
         for precision in _precisions(config, _inputs(draw, shape, 1)[0]):
@@ -68,7 +68,7 @@ def warm_up(config: Config, shape: Shape, model: str | None = None) -> None:
     )
 
 
-def _inputs(draw: Sampler, shape: Shape, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _inputs(draw: SeededTensors, shape: Shape, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     q, k, v = draw.send(*(draw.normal(1, tokens, shape.heads, shape.head_size) for _ in range(3)))
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # stored as projections are
 
@@ -81,7 +81,7 @@ def _precisions(config: Config, x: torch.Tensor) -> list[str]:
     return ["full", "8bit"] if may_gain and not choose_attention("auto", x, x, x, "8bit").fallback else ["full"]
 
 
-def _call_sparsely(engine: Engine, draw: Sampler, shape: Shape, model: str | None) -> None:
+def _call_sparsely(engine: Engine, draw: SeededTensors, shape: Shape, model: str | None) -> None:
     # Triton compiles anew for a stride that is no multiple of 16. With some head sizes, the length decides that.
     for layout in _LAYOUTS if shape.head_size % 16 else _LAYOUTS[:1]:
         q, k, v = _inputs(draw, shape, layout.length)
@@ -92,7 +92,7 @@ def _call_sparsely(engine: Engine, draw: Sampler, shape: Shape, model: str | Non
                 engine.attend(q, k, v, layout, layer, settings, shape.head_size**-0.5)
 
 
-def _call_densely(engine: Engine, draw: Sampler, shape: Shape) -> None:
+def _call_densely(engine: Engine, draw: SeededTensors, shape: Shape) -> None:
     """Plain and padded. On a GPU, also on our kernel, which a longer call may be timed to gain by."""
     (q, k, v), scale = _inputs(draw, shape, _DENSE_TOKENS), shape.head_size**-0.5
     on_gpu = preferred_backend(engine.config.backend, shape.device) == "triton"

@@ -11,11 +11,11 @@ from mindsd_kit.vae.api import (
 )
 from mindsd_kit.vae.chunks import is_known
 from mindsd_kit.vae.fast import FastDecoder
-from mindsd_kit.vae.rows import Ranks
+from mindsd_kit.vae.rows import DecodeRanks
 
 __all__ = [
+    "DecodeRanks",
     "FastDecoder",
-    "Ranks",
     "decode_in_chunks",
     "decoder_of",
     "install",

@@ -10,7 +10,7 @@ from mindsd_kit.free_memory import free_bytes
 from mindsd_kit.kernels.first_use import is_out_of_memory
 from mindsd_kit.vae import chunks, tiles, trials
 from mindsd_kit.vae.needs import Needs
-from mindsd_kit.vae.rows import Ranks, SplitDecoder
+from mindsd_kit.vae.rows import DecodeRanks, SplitDecoder
 from mindsd_kit.vae.working_copy import working_copy
 
 _USABLE = 0.85  # of the free memory; the allocator and the convolutions' workspaces take the rest
@@ -30,7 +30,7 @@ class FastDecoder:
 
     def __init__(self) -> None:
         self.note: str | None = None
-        self.ranks = Ranks()
+        self.ranks = DecodeRanks()
         self._needs: dict[Hashable, Needs] = {}
         self._channels_last: dict[Hashable, bool] = {}
 
@@ -43,7 +43,7 @@ class FastDecoder:
         `limit` is the most bytes that it may take. None forbids tiles.
         """
         z = z.to(next(vae.decoder.conv_out.parameters()).dtype)
-        ranks = self.ranks if may_split and self.ranks.can_split(z.shape[-2]) else Ranks()
+        ranks = self.ranks if may_split and self.ranks.can_split(z.shape[-2]) else DecodeRanks()
         dtype, precision = self._precision(vae, z, named, ranks)
         room = ranks.least(_USABLE * min(free_bytes(z.device), limit or math.inf))
         delivered, has_run_out = 0, False
@@ -68,12 +68,14 @@ class FastDecoder:
                 share = math.prod(tiling.tile) / (len(z) * z.shape[-2] * z.shape[-1])
                 room, has_run_out = _output_bytes(vae, z) + self._needs_of(vae, z, named, dtype).peak * share / 2, True
 
-    def _precision(self, vae: Any, z: torch.Tensor, named: dict[str, Any], ranks: Ranks) -> tuple[torch.dtype, str]:
+    def _precision(
+        self, vae: Any, z: torch.Tensor, named: dict[str, Any], ranks: DecodeRanks
+    ) -> tuple[torch.dtype, str]:
         tried = trials.half_precision(vae, z, named)
         if not tried:
             return z.dtype, f"in {_name(z.dtype)}"
         dtype, psnr = max(tried.items(), key=lambda item: item[1])
-        # Ranks must agree, also on which type it is.
+        # DecodeRanks must agree, also on which type it is.
         is_agreed = ranks.least(len(tried)) == -ranks.least(-len(tried))
         if ranks.least(psnr) >= trials.LEAST_PSNR and is_agreed:
             return dtype, f"in {_name(dtype)} ({psnr:.0f} dB against float32 on the first frames)"
@@ -88,8 +90,8 @@ class FastDecoder:
         return self._channels_last[key]
 
     def _tiling(
-        self, vae: Any, z: torch.Tensor, named: dict[str, Any], dtype: torch.dtype, room: float, ranks: Ranks
-    ) -> tiles.Tiling:
+        self, vae: Any, z: torch.Tensor, named: dict[str, Any], dtype: torch.dtype, room: float, ranks: DecodeRanks
+    ) -> tiles.LatentTiles:
         share, pixels = 1.0, _pixels(vae, z)
         if room < _MOST_BYTES_A_PIXEL * pixels or pixels > _FEW_PIXELS:
             needs = self._needs_of(vae, z, named, dtype)
@@ -107,7 +109,9 @@ class FastDecoder:
         return self._needs[key]
 
 
-def _attempt(working: Any, z: torch.Tensor, named: dict[str, Any], tiling: tiles.Tiling, ranks: Ranks) -> chunks.Chunks:
+def _attempt(
+    working: Any, z: torch.Tensor, named: dict[str, Any], tiling: tiles.LatentTiles, ranks: DecodeRanks
+) -> chunks.Chunks:
     if ranks.size > 1:
         working.decoder = SplitDecoder(working.decoder, ranks)
     return tiles.decode(lambda tile, samples: trials.run(working, tile, named, samples), z, tiling)
@@ -128,7 +132,7 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _describe(vae: Any, precision: str, channels_last: bool, tiling: tiles.Tiling, ranks: Ranks) -> str:
+def _describe(vae: Any, precision: str, channels_last: bool, tiling: tiles.LatentTiles, ranks: DecodeRanks) -> str:
     height, width = (size * chunks.pixels_per_latent(vae) for size in tiling.tile[1:])
     count = len(tiling.rows) * len(tiling.columns)
     parts = [precision, f"in {count} tiles of {width}×{height} to fit the memory" if count > 1 else "without tiles"]

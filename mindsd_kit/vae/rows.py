@@ -20,7 +20,7 @@ Tensor = torch.Tensor
 _FEWEST_ROWS = 2  # of latents on a rank, which reflecting padding needs
 
 
-class Ranks:
+class DecodeRanks:
     """All ranks of some groups that lie across each other, such as the sequence group and the guidance pair."""
 
     def __init__(self, groups: Sequence[Group] = ()) -> None:
@@ -48,7 +48,7 @@ class Ranks:
 class SplitDecoder(torch.nn.Module):
     """Takes whole latents and returns whole frames. What the decoder caches between chunks stays split."""
 
-    def __init__(self, decoder: torch.nn.Module, ranks: Ranks) -> None:
+    def __init__(self, decoder: torch.nn.Module, ranks: DecodeRanks) -> None:
         super().__init__()
         self.decoder, self._ranks = decoder, ranks
         for module in decoder.modules():
@@ -65,7 +65,7 @@ class SplitDecoder(torch.nn.Module):
 
 
 class _AcrossRanks(TorchFunctionMode):
-    def __init__(self, ranks: Ranks, shares: Sequence[int]) -> None:
+    def __init__(self, ranks: DecodeRanks, shares: Sequence[int]) -> None:
         super().__init__()
         self._ranks, self._shares, self._own = ranks, shares, shares[ranks.rank]
 

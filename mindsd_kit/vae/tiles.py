@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 
-class Tiling(NamedTuple):
+class LatentTiles(NamedTuple):
     """The slices of the latents that are decoded apart: each sample's, at each row, at each column."""
 
     samples: list[slice]
@@ -25,14 +25,14 @@ class Tiling(NamedTuple):
         return tuple(axis[0].stop - axis[0].start for axis in self)
 
 
-def whole(z: torch.Tensor) -> Tiling:
-    return Tiling._make([slice(0, size)] for size in (len(z), *z.shape[-2:]))
+def whole(z: torch.Tensor) -> LatentTiles:
+    return LatentTiles._make([slice(0, size)] for size in (len(z), *z.shape[-2:]))
 
 
-def choose(samples: int, rows: int, columns: int, overlap: int, share: float, fewest_rows: int = 1) -> Tiling:
+def choose(samples: int, rows: int, columns: int, overlap: int, share: float, fewest_rows: int = 1) -> LatentTiles:
     """The least decoding, in tiles that hold at most this share of the latents. If none fit, the smallest tiles."""
     tilings = map(
-        Tiling._make,
+        LatentTiles._make,
         itertools.product(
             [[slice(0, samples)], [slice(index, index + 1) for index in range(samples)]],
             _cuts(rows, overlap, max(2 * overlap, fewest_rows)),
@@ -41,7 +41,7 @@ def choose(samples: int, rows: int, columns: int, overlap: int, share: float, fe
     )
     most = share * samples * rows * columns
 
-    def cost(tiling: Tiling) -> tuple[float, ...]:
+    def cost(tiling: LatentTiles) -> tuple[float, ...]:
         size = math.prod(tiling.tile)
         return max(size - most, 0), size * tiling.number, tiling.number
 
@@ -59,7 +59,7 @@ def _cuts(size: int, overlap: int, shortest: int) -> Iterator[list[slice]]:
 
 
 def decode(
-    run: Callable[[torch.Tensor, slice], Iterator[torch.Tensor]], z: torch.Tensor, tiling: Tiling
+    run: Callable[[torch.Tensor, slice], Iterator[torch.Tensor]], z: torch.Tensor, tiling: LatentTiles
 ) -> Iterator[torch.Tensor]:
     """`run(latents, samples)` yields one tile's chunks. Tiles fade into each other across their overlap."""
     if tiling.number == 1:

@@ -7,7 +7,7 @@ import torch
 from mindsd_kit.evaluate import float64, planned_cases, verify
 from mindsd_kit.kernels.attention import cpu
 from mindsd_kit.kernels.attention.kernels import ATTENTION
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from tests.support import oracle
 from tests.support.plans import expected_results, random_problem, with_gains
 
@@ -53,7 +53,9 @@ def test_on_a_gpu_the_second_call_may_not_wait(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
     seen = []
-    planned_cases._without_waiting(lambda: seen.append(modes[-1]), Sampler(torch.device("cuda"), torch.half), "triton")
+    planned_cases._without_waiting(
+        lambda: seen.append(modes[-1]), SeededTensors(torch.device("cuda"), torch.half), "triton"
+    )
     assert (seen, modes[-1]) == (["default", "error"], "default")
 
 

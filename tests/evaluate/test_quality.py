@@ -46,6 +46,6 @@ def test_the_limit_holds_for_less_work_than_one_sparsity(captures):
 
 
 def test_rainfusion_is_interpolated_and_never_extrapolated():
-    points = [curves.Point("rainfusion", 0, work, error, 0, 0) for work, error in ((0.4, 0.1), (0.2, 0.4))]
+    points = [curves.CurvePoint("rainfusion", 0, work, error, 0, 0) for work, error in ((0.4, 0.1), (0.2, 0.4))]
     assert curves.rainfusion_at(points, "work", 0.3, "error") == pytest.approx(0.2)
     assert curves.rainfusion_at(points, "work", 0.5, "error") is None

@@ -15,7 +15,7 @@ from mindsd_kit.kernels.attention.case import long_sum
 from mindsd_kit.kernels.attention.execute import empty_output
 from mindsd_kit.kernels.attention.triton import HOPPER, PORTABLE
 from mindsd_kit.kernels.attention.triton.settings import LAUNCH_SETTINGS
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.plan import BlockPlan
 from tests.support import oracle
 from tests.support.devices import DEVICE, needs_interpreter
@@ -155,7 +155,7 @@ def test_fp8_sums_in_several_runs(either, size, monkeypatch):
 
 @pytest.mark.full
 def test_the_first_use_case_of_a_long_sum(device):
-    (out, expected, limit), (lse, expected_lse) = long_sum(PORTABLE.run, Sampler(device, HALF), 64, 64, (128, 64))
+    (out, expected, limit), (lse, expected_lse) = long_sum(PORTABLE.run, SeededTensors(device, HALF), 64, 64, (128, 64))
     assert oracle.error(out.cpu(), expected) < 0.8 * limit
     assert oracle.error(lse.cpu(), expected_lse) < 1e-4
 

@@ -43,7 +43,7 @@ def _after_warm_up(config, model):
             cases.add(call)
             records.append(checked)
             with contextlib.suppress(NotImplementedError):  # It reads its results, which have no values.
-                kernel.case(kernel.run, first_use.Sampler(torch.device("meta"), call[1]), *call[2])
+                kernel.case(kernel.run, first_use.SeededTensors(torch.device("meta"), call[1]), *call[2])
             records.pop()
 
     def read_nothing(memory, step):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from mindsd_kit.vae import Ranks, decode_in_chunks, limit_memory
+from mindsd_kit.vae import DecodeRanks, decode_in_chunks, limit_memory
 from tests.support import vaes
 
 
@@ -41,7 +41,7 @@ def on_ranks(name, inputs, sequence, guidance=1, limit=None):
     def run(rank):
         row, column = divmod(rank, sequence)
         groups = [ThreadGroup(column, *shared["row", row]), ThreadGroup(row, *shared["column", column])]
-        decoder = vaes.fast(models[rank], Ranks([group for group in groups if group.size > 1]))
+        decoder = vaes.fast(models[rank], DecodeRanks([group for group in groups if group.size > 1]))
         limit_memory(models[rank], limit if rank == 1 else None)
         return torch.cat(list(decode_in_chunks(models[rank], *inputs)), dim=2), decoder.note
 

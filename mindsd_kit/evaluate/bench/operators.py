@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from mindsd_kit import layers
 from mindsd_kit.evaluate.bench.memory import peak_bytes
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, ContenderTimes, time_interleaved
 
 Run = Callable[[], torch.Tensor]
 
@@ -20,7 +20,10 @@ def compare_with_peer(title: str, peer_name: str, peer: Run, ours: Run, setup: B
     """Check our result against the peer's, then time both."""
     difference = relative_error(ours(), peer().cpu().double())
     limit = 0 if exact else max(1e-5, 2 * torch.finfo(setup.dtype).eps)
-    case = Case(f"{title}, {setup.dtype}", [Entry(peer_name, is_baseline=True), entry := Entry(OURS, difference)])
+    case = Case(
+        f"{title}, {setup.dtype}",
+        [ContenderTimes(peer_name, is_baseline=True), entry := ContenderTimes(OURS, difference)],
+    )
     case.passed = entry.within(limit)
     if case.passed:
         time_interleaved(case, {peer_name: peer, OURS: ours}, setup)

@@ -13,7 +13,7 @@ from mindsd_kit import layers
 from mindsd_kit.evaluate.bench.memory import memory_note
 from mindsd_kit.evaluate.bench.sparse_kernel import FLOAT32_LIMIT, WAN_480P, grid_of
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, ContenderTimes, time_interleaved
 from mindsd_kit.kernels.attention import reference
 from mindsd_kit.kernels.ordering import reorder
 from mindsd_kit.layout import Span, TokenLayout
@@ -36,10 +36,10 @@ def adaptive(setup: BenchSetup) -> Iterator[Case]:
         plan_blocks, "adaptive", q, k, TokenLayout((Span.of_grid(grid),)), SPARSITY, None, 128**-0.5, v=v
     )
 
-    call = Entry(OURS, _first_block_error(q, k, v, plan(), ours()), note=memory_note(ours, (q, k, v)))
+    call = ContenderTimes(OURS, _first_block_error(q, k, v, plan(), ours()), note=memory_note(ours, (q, k, v)))
     plans = {"planning": plan, "planning with max_error": functools.partial(plan, max_error=0.1)}
     title = f"sparse_attention: adaptive, grid {'×'.join(map(str, grid))}, {heads} heads of 128, {setup.dtype}"
-    case = Case(title, [Entry(_SDPA, is_baseline=True), call, *map(Entry, plans)])
+    case = Case(title, [ContenderTimes(_SDPA, is_baseline=True), call, *map(ContenderTimes, plans)])
     case.passed = call.within(max(FLOAT32_LIMIT, 2 * torch.finfo(setup.dtype).eps))
     if case.passed:
         time_interleaved(case, {_SDPA: dense, OURS: ours, **plans}, setup)
@@ -80,9 +80,10 @@ def wan_block(setup: BenchSetup) -> Iterator[Case]:
     def run(name: str, model: torch.nn.Module) -> None:
         outputs[name] = model(*inputs)[0]
 
-    entry = Entry(OURS)
+    entry = ContenderTimes(OURS)
     case = Case(
-        f"one Wan block: grid {'×'.join(map(str, grid))}, {setup.dtype}", [Entry("unpatched", is_baseline=True), entry]
+        f"one Wan block: grid {'×'.join(map(str, grid))}, {setup.dtype}",
+        [ContenderTimes("unpatched", is_baseline=True), entry],
     )
     time_interleaved(
         case,

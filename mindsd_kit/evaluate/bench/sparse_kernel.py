@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from mindsd_kit.evaluate import float64
 from mindsd_kit.evaluate.bench.memory import memory_note
 from mindsd_kit.evaluate.float64 import relative_error
-from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, Entry, time_interleaved
+from mindsd_kit.evaluate.timing import OURS, BenchSetup, Case, ContenderTimes, time_interleaved
 from mindsd_kit.kernels import native
 from mindsd_kit.kernels.attention.kernels import choose_attention
 from mindsd_kit.layers import block_sparse_attention, sparse_attention
@@ -92,7 +92,7 @@ class _Problem:
         q, k, _ = self.qkv
         return 2 * q.shape[3] * int(BlockPlan(self.mask, (BLOCK, BLOCK)).work(q, k)[0])
 
-    def checked_case(self) -> tuple[Case, Entry, float]:
+    def checked_case(self) -> tuple[Case, ContenderTimes, float]:
         """A case that has passed if our result is right, our entry, and the limit on its error."""
         _, ours, limit = self.check()
         q, blocks = self.qkv[0], self.mask.shape[3]
@@ -102,13 +102,13 @@ class _Problem:
     def error(self, out: torch.Tensor, expected: torch.Tensor) -> float:
         return relative_error(out[:, :, self.rows], expected)
 
-    def check(self) -> tuple[Entry, Entry, float]:
+    def check(self) -> tuple[ContenderTimes, ContenderTimes, float]:
         """SDPA's error under the same mask, ours, and the limit for ours."""
         q, k, v = self.qkv
         peer = relative_error(F.scaled_dot_product_attention(q[:, :, self.rows], k, v, self.row_mask), self.masked)
         backend = choose_attention("auto", q, k, v).kernel.backend
-        ours = Entry(OURS, self.error(self.ours(), self.masked), note=f"{backend} back end")
-        return Entry("masked SDPA", peer), ours, FLOAT32_LIMIT if q.dtype == torch.float32 else 2 * peer
+        ours = ContenderTimes(OURS, self.error(self.ours(), self.masked), note=f"{backend} back end")
+        return ContenderTimes("masked SDPA", peer), ours, FLOAT32_LIMIT if q.dtype == torch.float32 else 2 * peer
 
     def sdpa(self, kernel: SDPBackend | None) -> Callable[[], torch.Tensor]:
         def run() -> torch.Tensor:
@@ -150,7 +150,7 @@ def _speed_case(setup: BenchSetup, problem: _Problem) -> Case:
         expected: torch.Tensor,
         most_error: float = 10 * limit,
     ) -> None:
-        case.entries.append(entry := Entry(name, is_baseline=name.startswith(_SDPA)))
+        case.entries.append(entry := ContenderTimes(name, is_baseline=name.startswith(_SDPA)))
         try:
             run = prepare()
             entry.error = problem.error(run(), expected)
@@ -177,7 +177,7 @@ def _speed_case(setup: BenchSetup, problem: _Problem) -> Case:
     if setup.device.type == "cpu" and not native.why_missing():
         extras[_PEAK] = functools.partial(native.multiply_adds, _PEAK_TASKS * torch.get_num_threads())
     results = {name: run() for name, run in extras.items()}
-    case.entries += (entries := [Entry(name, note="on top, in a sparse_attention call") for name in extras])
+    case.entries += (entries := [ContenderTimes(name, note="on top, in a sparse_attention call") for name in extras])
     time_interleaved(case, {**runs, OURS: problem.ours, **extras}, setup)
     for entry in entries:
         entry.speed_up = None

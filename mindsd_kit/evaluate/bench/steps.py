@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.evaluate.bench import models
 from mindsd_kit.evaluate.bench.sparse_kernel import WAN_480P, WAN_720P, grid_of
-from mindsd_kit.evaluate.timing import BenchSetup, Case, Entry, without_warnings
+from mindsd_kit.evaluate.timing import BenchSetup, Case, ContenderTimes, without_warnings
 from mindsd_kit.kernels.attention.kernels import choose_attention
 from mindsd_kit.kernels.profile.clock import timed
 from mindsd_kit.layers.attention_module import attend_as_configured
@@ -110,7 +110,7 @@ def _blocks(setup: BenchSetup, model: models.Model) -> Case:
 def _race(title: str, contenders: list[Contender], setup: BenchSetup, cycle: int, runs_a_step: int) -> Case:
     """Checks each against the first, then times them in turn, step by step. Seconds are the mean for one run."""
     steps = math.ceil(setup.repeats * _SPARSE_CYCLE / cycle) * cycle
-    entries = [Entry(contender.name, is_baseline=contender.report is None) for contender in contenders]
+    entries = [ContenderTimes(contender.name, is_baseline=contender.report is None) for contender in contenders]
     case = Case(f"{title}, {setup.dtype}, mean over {steps} steps", entries)
     with without_warnings():  # The notes say what stayed dense.
         expected = contenders[0].run_step(0).float()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.evaluate.fidelity import psnr
-from mindsd_kit.evaluate.quality.curves import ADAPTIVE, RAINFUSION, UNPROTECTED, Point, rainfusion_at
+from mindsd_kit.evaluate.quality.curves import ADAPTIVE, RAINFUSION, UNPROTECTED, CurvePoint, rainfusion_at
 from mindsd_kit.evaluate.runner import Runner, TimedRun
 from mindsd_kit.generation.pipeline_call import PipelineCall
 
@@ -17,7 +17,7 @@ _PSNR_CEILING = 100.0  # Identical clips would be infinite, which JSON cannot ho
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ClipScore:
     config: str
     speed_up: float  # of the denoising loop
     psnr: float  # the mean over the calls, in dB
@@ -28,7 +28,7 @@ def score(result: TimedRun, dense: TimedRun) -> float:
     return min(psnr(result.pixels, dense.pixels), _PSNR_CEILING)
 
 
-def contenders(points: Sequence[Point]) -> dict[str, Config]:
+def contenders(points: Sequence[CurvePoint]) -> dict[str, Config]:
     """The attention presets; and on `balanced`'s schedule, adaptive and the rainfusion whose calls take as long.
 
     All ignore `min_tokens`, since a run that stayed dense would show nothing.
@@ -42,7 +42,7 @@ def contenders(points: Sequence[Point]) -> dict[str, Config]:
     return configs
 
 
-def measure(runner: Runner, calls: Sequence[PipelineCall], configs: Mapping[str, Config]) -> list[Outcome]:
+def measure(runner: Runner, calls: Sequence[PipelineCall], configs: Mapping[str, Config]) -> list[ClipScore]:
     def generate(call: PipelineCall, config: Config | None) -> TimedRun:
         with contextlib.nullcontext() if config is None else runner.patched(config):
             return runner.generate(call)
@@ -60,6 +60,6 @@ def measure(runner: Runner, calls: Sequence[PipelineCall], configs: Mapping[str,
             seconds[name] += patched.seconds.denoising
             scores[name].append(score(patched, dense))
     return [
-        Outcome(name, dense_seconds / seconds[name], statistics.fmean(scores[name]), min(scores[name]))
+        ClipScore(name, dense_seconds / seconds[name], statistics.fmean(scores[name]), min(scores[name]))
         for name in configs
     ]

@@ -19,7 +19,7 @@ UNPROTECTED = {"protect_first_frame": False}
 
 
 @dataclass(frozen=True)
-class Variant:
+class MethodVariant:
     name: str
     sparsities: tuple[float, ...]
     method: str = ADAPTIVE
@@ -28,16 +28,16 @@ class Variant:
 
 
 VARIANTS = (
-    Variant(RAINFUSION, (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3), RAINFUSION, {"options": UNPROTECTED}),
-    Variant(ADAPTIVE, (0.9, 0.8, 0.7)),
-    Variant("adaptive, order of the step before", (0.9, 0.8, 0.7), reuses=True),
-    Variant("adaptive, blocks of 128", (0.9, 0.8, 0.7), arguments={"block_size": (128, 128)}),
-    Variant("adaptive, window order", (0.9, 0.8, 0.7), arguments={"options": {"order": "window"}}),
+    MethodVariant(RAINFUSION, (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3), RAINFUSION, {"options": UNPROTECTED}),
+    MethodVariant(ADAPTIVE, (0.9, 0.8, 0.7)),
+    MethodVariant("adaptive, order of the step before", (0.9, 0.8, 0.7), reuses=True),
+    MethodVariant("adaptive, blocks of 128", (0.9, 0.8, 0.7), arguments={"block_size": (128, 128)}),
+    MethodVariant("adaptive, window order", (0.9, 0.8, 0.7), arguments={"options": {"order": "window"}}),
 )
 
 
 @dataclass
-class Point:
+class CurvePoint:
     """Means over the calls. Times are shares of dense attention's."""
 
     method: str
@@ -51,12 +51,12 @@ class Point:
     at_equal_time: float | None = None
 
 
-def measure(captures: Sequence[Capture], repeats: int) -> list[Point]:
+def measure(captures: Sequence[Capture], repeats: int) -> list[CurvePoint]:
     has_steps = all(capture.step_before is not None for capture in captures)
     cases = [(each, sparsity) for each in VARIANTS if has_steps or not each.reuses for sparsity in each.sparsities]
     by_call = np.array([_measure_call(capture, cases, repeats) for capture in captures])
     points = [
-        Point(variant.name, sparsity, *map(float, means))
+        CurvePoint(variant.name, sparsity, *map(float, means))
         for (variant, sparsity), means in zip(cases, by_call.mean(axis=0), strict=True)
     ]
     for point in points:
@@ -65,12 +65,12 @@ def measure(captures: Sequence[Capture], repeats: int) -> list[Point]:
     return points
 
 
-def _measure_call(capture: Capture, cases: list[tuple[Variant, float]], repeats: int) -> list[tuple[float, ...]]:
+def _measure_call(capture: Capture, cases: list[tuple[MethodVariant, float]], repeats: int) -> list[tuple[float, ...]]:
     """Work, error, time and planning time of each case. Each round runs them all, and dense attention."""
     q, k, v, before = capture.q, capture.k, capture.v, capture.step_before
     earlier = None if before is None else Earlier(before.plan(ADAPTIVE, 1).orders(q, k))
 
-    def plan(variant: Variant, sparsity: float) -> BlockPlan:
+    def plan(variant: MethodVariant, sparsity: float) -> BlockPlan:
         return capture.plan(variant.method, sparsity, earlier=earlier if variant.reuses else None, **variant.arguments)
 
     plans = [plan(*case) for case in cases]
@@ -89,7 +89,7 @@ def _measure_call(capture: Capture, cases: list[tuple[Variant, float]], repeats:
     return [(*quality, *shares) for quality, shares in zip(qualities, times, strict=True)]
 
 
-def rainfusion_at(points: Sequence[Point], cost: str, spent: float, wanted: str) -> float | None:
+def rainfusion_at(points: Sequence[CurvePoint], cost: str, spent: float, wanted: str) -> float | None:
     """rainfusion's `wanted` field where its `cost` field is `spent`, between the two nearest measurements."""
     costs, values = np.array(sorted((getattr(p, cost), getattr(p, wanted)) for p in points if p.method == RAINFUSION)).T
     if not costs[0] <= spent <= costs[-1] or values.min() <= 0:
@@ -97,6 +97,6 @@ def rainfusion_at(points: Sequence[Point], cost: str, spent: float, wanted: str)
     return float(np.exp(np.interp(spent, costs, np.log(values))))
 
 
-def _share(point: Point, points: Sequence[Point], cost: str) -> float | None:
+def _share(point: CurvePoint, points: Sequence[CurvePoint], cost: str) -> float | None:
     theirs = rainfusion_at(points, cost, getattr(point, cost), "error")
     return theirs and point.error / theirs

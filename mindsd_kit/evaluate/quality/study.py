@@ -21,7 +21,7 @@ class Attention:
     source: str
     tokens: int
     heads: int
-    points: list[curves.Point]
+    points: list[curves.CurvePoint]
     limits: list[Held]
     eight_bits: EightBits | None
 
@@ -29,7 +29,7 @@ class Attention:
 @dataclass
 class Results:
     attention: list[Attention] = field(default_factory=list)
-    generations: dict[str, list[clips.Outcome]] = field(default_factory=dict)  # by schedule
+    generations: dict[str, list[clips.ClipScore]] = field(default_factory=dict)  # by schedule
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Study:
             if "generations" in self.wanted:
                 self._generations(runner, calls, points or curves.measure(captures, self.repeats))
 
-    def _generations(self, runner: Runner, calls: Sequence[PipelineCall], points: list[curves.Point]) -> None:
+    def _generations(self, runner: Runner, calls: Sequence[PipelineCall], points: list[curves.CurvePoint]) -> None:
         self.say("Generating under each config")
         configs, steps = clips.contenders(points), calls[0].arguments.get("num_inference_steps")
         self.results.generations[f"{steps or 'its usual'} steps"] = clips.measure(runner, calls, configs)

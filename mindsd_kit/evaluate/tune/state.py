@@ -40,7 +40,7 @@ class _Saved(BaseModel):
     inherited: list[str] | None = None  # measured by a search that took another path, so they are tried first
 
 
-class State:
+class SearchState:
     """Measurements, and the dense results that later ones are compared with. With no folder, in memory.
 
     Args:
@@ -48,7 +48,7 @@ class State:
     """
 
     def __init__(
-        self, folder: Path | None, identity: dict[str, str], target: float, reproduces: Callable[["State"], bool]
+        self, folder: Path | None, identity: dict[str, str], target: float, reproduces: Callable[["SearchState"], bool]
     ) -> None:
         self._folder = folder
         self._saved = _Saved(identity=identity, target=target, inherited=[])
@@ -68,7 +68,7 @@ class State:
             self._resume(earlier, reproduces)
         self._write()
 
-    def _resume(self, earlier: _Saved, reproduces: Callable[["State"], bool]) -> None:
+    def _resume(self, earlier: _Saved, reproduces: Callable[["SearchState"], bool]) -> None:
         saved = self._saved
         changed = [name for name, value in saved.identity.items() if earlier.identity.get(name) != value]
         foreign = [name for name in changed if name != MACHINE]

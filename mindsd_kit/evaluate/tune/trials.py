@@ -13,7 +13,7 @@ from mindsd_kit.evaluate.runner import Runner, TimedRun, require_finite
 from mindsd_kit.evaluate.tune.calls import name_of
 from mindsd_kit.evaluate.tune.search import Measurement
 from mindsd_kit.evaluate.tune.space import Point, Space
-from mindsd_kit.evaluate.tune.state import State
+from mindsd_kit.evaluate.tune.state import SearchState
 from mindsd_kit.evaluate.wording import counted, decibels
 from mindsd_kit.generation.pipeline_call import PipelineCall
 from mindsd_kit.models import family_of
@@ -61,7 +61,7 @@ class Trials:
         runner: Runner,
         space: Space,
         calls: Iterator[PipelineCall],
-        state: State,
+        state: SearchState,
         budget: int,
         progress: Callable[[str], None],
     ) -> None:

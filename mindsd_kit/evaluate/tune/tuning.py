@@ -16,7 +16,7 @@ from mindsd_kit.evaluate.tune.calls import in_order_of_use, name_of, read_calls
 from mindsd_kit.evaluate.tune.result import Tuning, explain
 from mindsd_kit.evaluate.tune.search import MAX_BUDGET, MIN_BUDGET, Search, search_calls
 from mindsd_kit.evaluate.tune.space import Point
-from mindsd_kit.evaluate.tune.state import MACHINE, MODEL, State
+from mindsd_kit.evaluate.tune.state import MACHINE, MODEL, SearchState
 from mindsd_kit.evaluate.tune.trials import Trials, find_space
 from mindsd_kit.generation.io.output_files import as_path
 from mindsd_kit.loading.identity import digest, pipeline_digest
@@ -82,7 +82,7 @@ def run_tuning(
 ) -> Tuning:
     calls = read_calls(runner.pipe, given)
 
-    def reproduces(state: State) -> bool:
+    def reproduces(state: SearchState) -> bool:
         if (saved := state.reference(name_of(calls[0]))) is None:
             return False
         pixels = runner.generate(calls[0]).pixels
@@ -100,7 +100,7 @@ def run_tuning(
             "config": _config_digest(base),
             MACHINE: digest(runner.environment()),
         }
-        state = State(folder, identity, target, reproduces)
+        state = SearchState(folder, identity, target, reproduces)
         for line in state.news:
             progress(line)
         trials = Trials(runner, space, in_order_of_use(calls, search_calls(budget)), state, budget, progress)

@@ -94,7 +94,7 @@ def call(
 
 
 def _case(
-    run: Callable[..., torch.Tensor], draw: first_use.Sampler, head_size: int
+    run: Callable[..., torch.Tensor], draw: first_use.SeededTensors, head_size: int
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     q, k, v = draw.normal(2, 4, 50, head_size), draw.normal(2, 2, 75, head_size), draw.normal(2, 2, 75, head_size)
     allowed, bias, scale = draw.flags(2, 1, 50, 75), draw.normal(2, 4, 50, 75), 1.5 * head_size**-0.5

@@ -6,7 +6,7 @@ import torch
 
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import Kernel
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 
 _NAME = "npu_nsa_compress_infer"
 
@@ -50,7 +50,7 @@ def _compress(
     )
 
 
-def _case(run: Callable[..., None], draw: Sampler, head_size: int) -> list[Comparison]:
+def _case(run: Callable[..., None], draw: SeededTensors, head_size: int) -> list[Comparison]:
     pages, weight, cache = draw.normal(4, 64, 2, head_size), draw.normal(32, 2), draw.normal(3, 2, head_size)
     slots, table = torch.tensor([2, 0], device="cpu"), torch.tensor([[3, 1], [0, 2]], device="cpu")
     lengths = [80, 32]

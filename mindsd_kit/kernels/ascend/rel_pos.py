@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import Kernel
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 
 _NAME = "npu_prompt_flash_attention"
 _MAX_BIAS_ELEMENTS = 2**25  # Queries go in runs, so that the whole bias never exists.
@@ -50,7 +50,7 @@ def _bias(by_row: torch.Tensor, by_column: torch.Tensor) -> torch.Tensor:
     return (by_row[..., :, None] + by_column[..., None, :]).flatten(3)
 
 
-def _case(run: Callable[..., torch.Tensor], draw: Sampler, head_size: int) -> list[Comparison]:
+def _case(run: Callable[..., torch.Tensor], draw: SeededTensors, head_size: int) -> list[Comparison]:
     inputs = [draw.normal(2, 2, 5 * 7, size) for size in (head_size, head_size, head_size, 5, 7)]
     q, k, v, by_row, by_column = (x.float() for x in inputs)
     return [(run(*draw.send(*inputs)), F.scaled_dot_product_attention(q, k, v, _bias(by_row, by_column)))]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from mindsd_kit.kernels.attention import reference
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.plan import BlockPlan, block_count
 
 # A kernel rounds its weights against a running peak and the reference against the final one: about 0.02 apart.
@@ -16,7 +16,7 @@ _LONG_SUM = 24_576  # keys
 
 def ragged_plans(
     attend: Callable[..., None],
-    draw: Sampler,
+    draw: SeededTensors,
     head_size: int,
     value_size: int,
     precision: str,
@@ -43,7 +43,7 @@ def ragged_plans(
 
 def long_sum(
     attend: Callable[..., None],
-    draw: Sampler,
+    draw: SeededTensors,
     head_size: int,
     value_size: int,
     blocks: tuple[int, int],
@@ -57,7 +57,7 @@ def long_sum(
 
 
 def _compare(
-    attend: Callable[..., None], draw: Sampler, qkv: tuple[torch.Tensor, ...], plan: BlockPlan, scale: float
+    attend: Callable[..., None], draw: SeededTensors, qkv: tuple[torch.Tensor, ...], plan: BlockPlan, scale: float
 ) -> list[Comparison]:
     q, k, v = qkv
     expected, expected_lse = reference.compute(q, k, v, plan, scale)

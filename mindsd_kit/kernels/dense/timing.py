@@ -132,7 +132,7 @@ def most_heads(call: CallClass, tokens: int) -> int:
 
 def _random_plan(call: CallClass, tokens: int, blocks: tuple[int, int], density: float, precision: str) -> BlockPlan:
     shape = [block_count(tokens, block) for block in blocks]
-    mask = first_use.Sampler(call.device, torch.float32).order(1, 1, *shape) < density * shape[1]
+    mask = first_use.SeededTensors(call.device, torch.float32).order(1, 1, *shape) < density * shape[1]
     return BlockPlan(mask.to(call.device), blocks, summary_size=32, precision=precision)
 
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from mindsd_kit.kernels.dispatch import preferred_backend
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 
 SHORTEST = 1024  # tokens of any class
 
@@ -42,7 +42,7 @@ class CallClass(NamedTuple):
 
     def inputs(self, tokens: int, heads: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Q, K, V and a key mask `[1, S]`. The three overlap in one buffer, and are so alike that no limit binds."""
-        rows = Sampler(self.device, self.dtype).normal(1, tokens + 2, 1, self.head_size).div_(4).add_(1)
+        rows = SeededTensors(self.device, self.dtype).normal(1, tokens + 2, 1, self.head_size).div_(4).add_(1)
         stored = rows.to(self.device).repeat(1, 1, heads, 1)
         q, k, v = (stored[:, first : first + tokens].transpose(1, 2) for first in range(3))
         return q, k, v, torch.arange(tokens, device=self.device)[None] < tokens - 77 if self.is_padded else None

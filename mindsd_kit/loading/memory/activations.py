@@ -21,7 +21,7 @@ _TILED_COPIES = 5  # of the output: the overlapping tiles, their rows, the whole
 _LONGEST_COUNTED = 33  # latent frames. The peak of a longer decode is extrapolated.
 
 
-class Estimate(NamedTuple):
+class PeakEstimate(NamedTuple):
     bytes: int
     is_counted: bool = True  # or else it is a rule of thumb, on the high side
 
@@ -57,7 +57,7 @@ def token_count(model: Any, latents: Latents) -> int:
 
 def pass_peak(
     model: Any, latents: Latents, is_sparse: bool = False, ranks: int = 1, has_lora: bool = False
-) -> Estimate:
+) -> PeakEstimate:
     """Of one call of a denoiser, beyond its weights and inputs. The model's own weights are not touched."""
     hidden = hidden_bytes(model, latents)
     try:
@@ -66,11 +66,11 @@ def pass_peak(
             attention = partial(_attention_workspace, is_sparse, ranks > 1)
             # peft holds a layer's output, the adapter's, and their sum.
             peak = peak_of(lambda: empty(**inputs), attention, lambda _, __, output: 2 * output.nbytes * has_lora)
-            return Estimate(peak if ranks == 1 else peak // ranks + 2 * hidden)
+            return PeakEstimate(peak if ranks == 1 else peak // ranks + 2 * hidden)
     except Exception as error:  # Any model may read values, or be built from more than a config.
         logger.debug("the memory of %s is estimated roughly: %r", type(model).__name__, error)
     widths = 10 + 12 // latents.dtype.itemsize + 4 * has_lora  # Norms and sums run in float32.
-    return Estimate(widths * hidden * (1 + latents.is_guided) // ranks, is_counted=False)
+    return PeakEstimate(widths * hidden * (1 + latents.is_guided) // ranks, is_counted=False)
 
 
 def kept_between_passes(model: Any, latents: Latents, config: Config, keeps_permutations: bool) -> int:
@@ -101,7 +101,7 @@ def tile_of(vae: Any, workload: Workload) -> tuple[Workload, int]:
     return tile, _TILED_COPIES * 3 * workload.pixels * dtype_of(vae).itemsize * (tile != workload)
 
 
-def decode_peak(vae: Any, workload: Workload) -> Estimate:
+def decode_peak(vae: Any, workload: Workload) -> PeakEstimate:
     """Of diffusers' own decode without tiles, with its output."""
     dtype = dtype_of(vae)
     latents, output = latents_for(workload, vae, dtype), 3 * workload.pixels * dtype.itemsize
@@ -110,11 +110,11 @@ def decode_peak(vae: Any, workload: Workload) -> Estimate:
         peak = count(min(latents.frames, _LONGEST_COUNTED))
         if latents.frames > _LONGEST_COUNTED:
             peak += (peak - count(_LONGEST_COUNTED - 16)) * (latents.frames - _LONGEST_COUNTED) // 16
-        return Estimate(peak)
+        return PeakEstimate(peak)
     except Exception as error:
         logger.debug("the memory of %s is estimated roughly: %r", type(vae).__name__, error)
     at_once = workload._replace(frames=min(workload.frames, 8)).pixels
-    return Estimate(1024 * at_once * dtype.itemsize + 3 * output, is_counted=False)
+    return PeakEstimate(1024 * at_once * dtype.itemsize + 3 * output, is_counted=False)
 
 
 def _counted_decode(vae: Any, latents: Latents, frames: int) -> int:

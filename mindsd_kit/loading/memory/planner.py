@@ -11,7 +11,7 @@ import torch
 from mindsd_kit.attributes import overridden
 from mindsd_kit.config import Config, load_config
 from mindsd_kit.loading.memory import activations, weights
-from mindsd_kit.loading.memory.activations import Estimate
+from mindsd_kit.loading.memory.activations import PeakEstimate
 from mindsd_kit.loading.memory.hardware import Hardware, format_bytes
 from mindsd_kit.loading.memory.plan import Need, Plan, choose, room_for_activations
 from mindsd_kit.loading.memory.workload import Workload
@@ -151,7 +151,7 @@ class Planner:
         counted, notes = {}, []
         for name, need in needs.items():
             model, is_tiled = self.models[name], tiles and name == "vae"
-            estimate, beside = Estimate(need.total // _ENCODER_SHARE), 0
+            estimate, beside = PeakEstimate(need.total // _ENCODER_SHARE), 0
             if name == "vae":
                 decoded, beside = activations.tile_of(model, workload) if is_tiled else (workload, 0)
                 estimate = self._estimate(name, decoded, False)
@@ -167,7 +167,7 @@ class Planner:
         output_bytes = 2 * 3 * 4 * workload.pixels  # A pipeline returns float32, through one more copy.
         return replace(choose(counted, hardware, output_bytes), tiles=tiles, notes=tuple(notes))
 
-    def _count(self, name: str, workload: Workload, has_lora: bool) -> Estimate:
+    def _count(self, name: str, workload: Workload, has_lora: bool) -> PeakEstimate:
         model, config = self.models[name], self.config
         if name == "vae":
             return activations.decode_peak(model, workload)

@@ -26,7 +26,7 @@ class FastDecode(PipelineFeature):
     def install(self, pipeline: Any) -> None:
         if checks.ranks_per_job(self.config) > 1:
             peers = groups.peers_of(self.config)
-            self._decoder.ranks = vae.Ranks([group for group in (peers.sequence, peers.guidance) if group])
+            self._decoder.ranks = vae.DecodeRanks([group for group in (peers.sequence, peers.guidance) if group])
         vae.install(_vae_of(pipeline), self._decoder)
 
     def remove(self, pipeline: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mindsd_kit.cache import placement
-from mindsd_kit.cache.estimate import Estimate
+from mindsd_kit.cache.estimate import PsnrEstimate
 from mindsd_kit.cache.tensors import tensors_in
 from mindsd_kit.cache.window import EDITED, MODEL, PassRequest, Window
 from mindsd_kit.patching import upstream
@@ -22,7 +22,7 @@ class _Replay(State):
 
     def __init__(self) -> None:
         self.window: Window | None = None
-        self.estimate = Estimate()
+        self.estimate = PsnrEstimate()
         self.adapters: dict[StepCache, list[torch.nn.Module]] = {}
 
     def release(self) -> None:

@@ -3,7 +3,7 @@
 `ranked` is int64 `[B, N, S]`: each head's tokens from the riskiest down, with padding last. The rows of `sample.py` are
 computed exactly and written over `out`. Their errors decide, on the device, how many more of the ranked rows follow:
 none, some or all. Rows of padding may hold anything. The plan says which keys are padding. `out` is stored as
-`empty_output` makes it. The result is a `Verdict`.
+`empty_output` makes it. The result is a `CheckedError`.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,14 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.kernels.planning.check import cpu, npu, reference
-from mindsd_kit.kernels.planning.check.reference import Verdict
+from mindsd_kit.kernels.planning.check.reference import CheckedError
 from mindsd_kit.plan import BlockPlan
 
 
 def _case(
-    run: Callable[..., Verdict], draw: Sampler, size: int, value_size: int, order_type: torch.dtype
+    run: Callable[..., CheckedError], draw: SeededTensors, size: int, value_size: int, order_type: torch.dtype
 ) -> list[Comparison]:
     """Every row errs a little, and the first 40 of each second head by so much that more rows must be exact."""
     q, k, v = draw.normal(2, 2, 150, size), draw.normal(2, 1, 150, size), draw.normal(2, 1, 150, value_size)
@@ -36,7 +36,7 @@ def _case(
 
 
 CASE = _case
-CHECK: Operator[Verdict] = Operator(
+CHECK: Operator[CheckedError] = Operator(
     records.reference_kernel(reference.check),
     [
         records.native_kernel(cpu.check),

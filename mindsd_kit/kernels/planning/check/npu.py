@@ -21,7 +21,7 @@ def limit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> str 
     return sparse.input_limit(q, v) or dense.limit(q, k, v)
 
 
-def check(*call: Any) -> reference.Verdict:
+def check(*call: Any) -> reference.CheckedError:
     return reference.check(*call, compute=_exact_rows, add_rows=_add_rows)
 
 

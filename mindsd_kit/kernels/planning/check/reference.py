@@ -17,7 +17,7 @@ WORST_ROW, WORST_LONE_ROW = 6.0, 3.0  # times the limit, against the head's RMS 
 LOST_ERROR, LOST_REACH = 2.0, 16.0  # A row with this squared error makes so many times its rank exact.
 
 
-class Verdict(NamedTuple):
+class CheckedError(NamedTuple):
     """Each is float32 `[B, N]`."""
 
     error: torch.Tensor  # the estimate of the relative error that is left
@@ -60,7 +60,7 @@ def check(
     *,
     compute: Callable[..., torch.Tensor] = exact_rows,
     add_rows: Callable[..., None] | None = None,
-) -> Verdict:
+) -> CheckedError:
     """`compute` stands in for `exact_rows`. Without an `add_rows` for the device, the host reads the counts."""
     length = q.shape[2]
     tokens = ranked.index_select(2, rank_bounds(length, q.device)[1:])
@@ -107,7 +107,7 @@ def _squared_errors(
 
 def _judge(
     errors: torch.Tensor, weights: torch.Tensor, length: int, lengths: torch.Tensor | None, limit: float
-) -> tuple[Verdict, torch.Tensor]:
+) -> tuple[CheckedError, torch.Tensor]:
     """The verdict, and how many of each head's ranked rows must be exact."""
     risky, ranks = row_counts(length)[0], _ranks(length, errors.device)
     parts = errors * weights
@@ -123,7 +123,7 @@ def _judge(
     count = (counts * too_much).amax(dim=2).clamp_(max=length)
     count = count if lengths is None else count.minimum(lengths.float()[:, None])
     error = (others * (ranks >= count[..., None])).sum(dim=2).sqrt_()
-    return Verdict(error, (count - risky).clamp_(min=0), limit**2 / total[..., 0].clamp(min=limit**2)), count
+    return CheckedError(error, (count - risky).clamp_(min=0), limit**2 / total[..., 0].clamp(min=limit**2)), count
 
 
 @constant

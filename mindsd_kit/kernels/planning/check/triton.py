@@ -230,7 +230,7 @@ def check(
     plan: BlockPlan,
     scale: float,
     limit: float,
-) -> reference.Verdict:
+) -> reference.CheckedError:
     (batch, heads, length, size), (_, key_heads, _, value_size), tile = q.shape, v.shape, tiling(q, v)
     bounds, weights = rank_bounds(length, q.device), row_weights(plan.key_lengths, length, q.device)
     ranked, risky, rows = ranked.contiguous(), row_counts(length)[0], len(bounds) - 1
@@ -283,4 +283,4 @@ def check(
         *inputs, strided(out), ranked, *keys, verdicts, heads // key_heads, length, risky, scale * LOG2_E,
         *constants, **options,
     )  # fmt: skip
-    return reference.Verdict(*verdicts.unbind(2))
+    return reference.CheckedError(*verdicts.unbind(2))

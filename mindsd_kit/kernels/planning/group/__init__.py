@@ -11,11 +11,11 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.kernels.planning.group import cpu, npu, reference
 
 
-def case(run: Callable[..., torch.Tensor], draw: Sampler, size: int) -> list[Comparison]:
+def case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int) -> list[Comparison]:
     """Tokens at three points of a line must part by point, and those past the count must stay."""
     tokens, free, group = 1200, 1152, 384
     order = draw.order(2, 1, tokens)

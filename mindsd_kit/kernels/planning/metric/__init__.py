@@ -10,11 +10,11 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.planning.metric import npu, reference
 
 
-def _example(draw: Sampler, size: int) -> tuple[Any, ...]:
+def _example(draw: SeededTensors, size: int) -> tuple[Any, ...]:
     return draw.normal(2, 2, 90, size) + 1, draw.order(2, 1, 90), torch.tensor([90, 37], device="cpu"), 1, True, 0.5
 
 

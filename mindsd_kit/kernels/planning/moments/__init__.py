@@ -9,14 +9,14 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.planning.moments import cpu, npu, reference
 from mindsd_kit.kernels.planning.moments.reference import Moments
 
 _MAX_GROUP = 256
 
 
-def _example(draw: Sampler, size: int, has_metric: bool, group: int, order_type: torch.dtype) -> tuple[Any, ...]:
+def _example(draw: SeededTensors, size: int, has_metric: bool, group: int, order_type: torch.dtype) -> tuple[Any, ...]:
     root, lengths = draw.normal(2, 2, size, size).float(), torch.tensor([150, 70], device="cpu")
     order = draw.order(2, 2, 150).to(order_type)
     return draw.normal(2, 2, 150, size), order, lengths, group, root @ root.mT if has_metric else None

@@ -10,13 +10,19 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Sampler, Variant
+from mindsd_kit.kernels.first_use import SeededTensors, Variant
 from mindsd_kit.kernels.planning.probe import cpu, reference
 from mindsd_kit.plan import BlockPlan, block_count
 
 
 def _example(
-    draw: Sampler, size: int, value_size: int, order_type: torch.dtype, k_block: int, summary_size: int, has_gain: bool
+    draw: SeededTensors,
+    size: int,
+    value_size: int,
+    order_type: torch.dtype,
+    k_block: int,
+    summary_size: int,
+    has_gain: bool,
 ) -> tuple[Any, ...]:
     q, k, v = draw.normal(2, 2, 9, size), draw.normal(2, 1, 150, size), draw.normal(2, 1, 150, value_size)
     entry, lengths = draw.flags(2, 2, 9, block_count(150, k_block)), torch.tensor([150, 70], device="cpu")

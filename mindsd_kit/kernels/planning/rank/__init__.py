@@ -12,7 +12,7 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import REFERENCE, Operator, Route
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.planning.rank import npu, reference
 from mindsd_kit.kernels.planning.rank.block_stats import BlockStats
 from mindsd_kit.plan import BlockPlan
@@ -20,7 +20,7 @@ from mindsd_kit.plan import BlockPlan
 _MAX_GROUPS_IN_A_BLOCK = 32
 
 
-def _example(draw: Sampler, size: int, value_size: int | None, has_metric: bool, groups: int) -> tuple[Any, ...]:
+def _example(draw: SeededTensors, size: int, value_size: int | None, has_metric: bool, groups: int) -> tuple[Any, ...]:
     q, k = draw.normal(2, 2, 299, size) * 2, draw.normal(2, 1, 299, size)
     v = draw.normal(2, 1, 299, value_size) if value_size else None
     metric = draw.normal(2, 1, size).float().abs().diag_embed() * 7 / size if has_metric else None

@@ -15,12 +15,12 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.planning.risk import cpu, npu, reference
 from mindsd_kit.plan import BlockPlan
 
 
-def _example(draw: Sampler, size: int, offsets: tuple[int, ...] = (0, 1, 140)) -> tuple[Any, ...]:
+def _example(draw: SeededTensors, size: int, offsets: tuple[int, ...] = (0, 1, 140)) -> tuple[Any, ...]:
     q, k, lse = draw.normal(2, 2, 150, size), draw.normal(2, 1, 150, size), draw.normal(2, 2, 150).float() / 4
     orders, lengths = (draw.order(2, 2, 150), draw.order(2, 1, 150)), torch.tensor([150, 70], device="cpu")
     plan = BlockPlan(

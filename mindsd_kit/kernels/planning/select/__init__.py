@@ -12,11 +12,11 @@ import torch
 
 from mindsd_kit.kernels import records
 from mindsd_kit.kernels.dispatch import Operator
-from mindsd_kit.kernels.first_use import Sampler
+from mindsd_kit.kernels.first_use import SeededTensors
 from mindsd_kit.kernels.planning.select import npu, reference
 
 
-def _example(draw: Sampler, size: str, has_threshold: bool) -> tuple[Any, ...]:
+def _example(draw: SeededTensors, size: str, has_threshold: bool) -> tuple[Any, ...]:
     scores, fixed = (draw.normal(2, 2, 5, 150) * 8).round(), draw.normal(2, 1, 5, 150) > 1
     threshold = draw.normal(2, 2, 5, 1) * 8 if has_threshold else None
     return scores, fixed, torch.tensor([600, 333], device="cpu"), 4, Fraction(3, 10), threshold

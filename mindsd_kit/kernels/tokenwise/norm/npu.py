@@ -6,7 +6,7 @@ import torch
 
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import Kernel
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.kernels.tokenwise.norm import reference
 
 _DTYPES = (*vendor.HALF_TYPES, torch.float32)
@@ -18,7 +18,7 @@ def _rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch
     return vendor.operator("npu_rms_norm")(x.reshape(-1, x.shape[-1]), gamma, eps)[0].view(x.shape)
 
 
-def _rms_case(run: Callable[..., torch.Tensor], draw: Sampler, size: int) -> list[Comparison]:
+def _rms_case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int) -> list[Comparison]:
     x, weight = draw.normal(2, 37, size), draw.normal(size)
     return [(run(*draw.send(x, weight), _CASE_EPS), reference.rms_norm(x.float(), weight, _CASE_EPS))]
 
@@ -39,7 +39,7 @@ def _layer_refusal(x: torch.Tensor, *_: object) -> str | None:
     return None
 
 
-def _layer_case(run: Callable[..., torch.Tensor], draw: Sampler, size: int) -> list[Comparison]:
+def _layer_case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int) -> list[Comparison]:
     x, comparisons = draw.normal(2, 37, size) + 1, list[Comparison]()
     for samples in (1, 2):
         gain, shift = draw.normal(2, samples, 1, size)

@@ -7,7 +7,7 @@ import torch
 
 from mindsd_kit.kernels.ascend import vendor
 from mindsd_kit.kernels.dispatch import Kernel
-from mindsd_kit.kernels.first_use import Comparison, Sampler
+from mindsd_kit.kernels.first_use import Comparison, SeededTensors
 from mindsd_kit.kernels.tokenwise.rope import reference
 
 _NAME = "npu_rotary_mul"
@@ -39,7 +39,7 @@ def _rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bo
     return vendor.operator(_NAME)(*inputs, "interleave" if interleaved else "half")
 
 
-def _case(run: Callable[..., torch.Tensor], draw: Sampler, size: int, interleaved: bool) -> list[Comparison]:
+def _case(run: Callable[..., torch.Tensor], draw: SeededTensors, size: int, interleaved: bool) -> list[Comparison]:
     x, comparisons = draw.normal(2, 3, 37, size), list[Comparison]()
     for shape in ((1, 1, 37, size), (1, 3, 1, size)):
         angles = draw.normal(*shape)
