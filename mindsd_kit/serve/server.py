@@ -35,9 +35,8 @@ def run(settings: ServerSettings, listener: socket.socket, api_key: str | None) 
         serve.start(proxy_location="Disabled", logging_config=QUIET)
         try:
             handle = serve.run(bind_replicas(settings, is_local), name=name, route_prefix=None, logging_config=QUIET)
-        except RuntimeError as error:  # Its text is the traceback from the replica.
-            cause = re.split(r"(?m)^mindsd_kit\.[\w.]+: ", str(error))[-1]
-            raise ArgumentError(f"the model did not start: {cause.strip()}") from None
+        except RuntimeError as error:
+            raise ArgumentError(f"the model did not start: {_why_it_failed(name) or error}") from None
         app = create_app(settings, RayReplicas(handle), api_key)
         listener.listen()
         logger.info(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1. Ctrl-C stops it")
@@ -85,6 +84,13 @@ def _cluster(application: str) -> Iterator[None]:
         if not ((status := serve.status()).applications or status.proxies):  # Nobody else uses Serve.
             serve.shutdown()
         ray.shutdown()
+
+
+def _why_it_failed(application: str) -> str:
+    """Serve keeps the replica's traceback in the deployment's status. Of our own errors, the message is enough."""
+    status = serve.status().applications.get(application)
+    tracebacks = "".join(each.message for each in status.deployments.values()) if status else ""
+    return re.split(r"(?m)^mindsd_kit\.[\w.]+: ", tracebacks)[-1].strip()
 
 
 def _sharing_this_machine(settings: ServerSettings) -> ServerSettings:

@@ -51,7 +51,7 @@ def test_several_processes_equal_one(tmp_path, pytestconfig, processes, cases):
 @pytest.mark.full
 @needs_ulysses
 def test_generate_writes_one_file(tmp_path, pytestconfig):
-    command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "9", "--json"]
+    command = ["-m", "mindsd_kit", "generate", "--device", "cpu", "--steps", "2", "--frames", "16", "--json"]
     split = ["--ulysses", 2, "--shard-weights"]
     data = json.loads(torchrun(tmp_path, pytestconfig.rootpath, *command, "--output", "two.png", *split))
     assert os.listdir(tmp_path) == ["two.png"]
