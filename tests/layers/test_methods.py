@@ -26,7 +26,7 @@ def _registered():
     masks.register("band", band)
     yield
     for table in (methods.METHODS, OPTION_READERS):
-        for name in table.keys() - methods._RESERVED:
+        for name in table.keys() - methods.BUILT_IN:
             del table[name]
 
 
