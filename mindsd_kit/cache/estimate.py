@@ -6,10 +6,10 @@ import torch
 
 from mindsd_kit.cache.schedulers import Level
 
-# The squared error that a replay leaves grows with its squared correction, with the square of the gap's length, and
-# with the share of noise that is still to be removed. The factor was fitted at 50 steps, on google/ddpm-cifar10-32 and
-# the demo model. It leans to the pessimistic side, since a few seeds magnify every error.
-_LEFT, _FITTED_STEPS = 0.3, 50
+# The squared error that a replay leaves grows with its squared correction, with the gap's steps, with the square
+# of their length, and with the share of noise that is still to be removed. The factor was fitted at 50 steps, on
+# google/ddpm-cifar10-32 and the demo model. It leans to the pessimistic side, since a few seeds magnify every error.
+_LEFT, _FITTED_STEPS = 0.9, 50
 _UNREPLAYED = 4  # A step that was only forecast is taken to cost this many times a replayed one.
 
 
@@ -30,7 +30,7 @@ class PsnrEstimate:
 
     def add_gap(self, steps: int, correction: torch.Tensor, is_edited: torch.Tensor, level: Level) -> None:
         self.was_edited = is_edited.any() | self.was_edited
-        weight = _LEFT * (steps * self._step_length) ** 2 * level.noise / (level.signal + level.noise)
+        weight = _LEFT * steps * self._step_length**2 * level.noise / (level.signal + level.noise)
         error = weight * correction.float().square().mean()
         sums = torch.stack([error, steps * (~is_edited).any().float()])
         self._sums = sums if self._sums is None else self._sums + sums
