@@ -36,7 +36,7 @@ bench: .venv/installed
 	touch $@
 
 .venv/installed-dev: $(INSTALL_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@ .venv/installed
 
 $(BIN)/pip:
