@@ -14,6 +14,7 @@ FUSED = ("npu_rms_norm", "native_layer_norm", "npu_rotary_mul")
 PLANNING = [f"Ascend's {name} kernel" for name in ("metric", "group", "rank", "select", "moments", "risk", "check")]
 
 
+@pytest.mark.full
 def test_warmup_checks_every_operator():
     pipe = load_demo_pipeline(torch.float16).to("npu")
     handle = patch(pipe, dense_first_steps=0, dense_first_layers=1, min_tokens=0, strict=True)
