@@ -1,3 +1,4 @@
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,7 @@ from mindsd_kit.generation.batch import runner
 from mindsd_kit.generation.batch.folder import BatchFolder
 from mindsd_kit.generation.request import Request
 from mindsd_kit.loading.spec import ModelSpec
-from tests.support import pipelines
+from tests.support import families, pipelines
 
 SMALL = {"steps": 1, "height": 16, "width": 16}
 
@@ -86,3 +87,14 @@ def test_a_batch_that_would_swap_the_text_encoder_encodes_ahead(tmp_path, monkey
     assert "".join(order) == expected
     alone = afresh(pipelines.complete_wan, "cat", seed=1, frames=1)
     assert np.array_equal(Image.open(tmp_path / "out" / records[1]["output"]), alone[0])
+
+
+def test_encoding_ahead_stops_before_vace_encodes_its_video(monkeypatch):
+    parts, model = pipelines.complete_wan().components, families.build("wan_vace")[0].model
+    parts = {name: parts[name] for name in ("tokenizer", "text_encoder", "vae", "scheduler")}
+    pipe = diffusers.WanVACEPipeline(**parts, transformer=model)
+    pipe.enable_model_cpu_offload(device="cpu")
+    encoded = []
+    monkeypatch.setattr(pipe.vae, "encode", encoded.append)
+    requests = [Request(prompt=text, frames=1, **SMALL) for text in ("a", "cat")]
+    assert (Session(pipe, "dense").encode_ahead(requests), encoded) == (2, [])

@@ -158,6 +158,15 @@ def test_every_family_runs_with_all_its_blocks_streamed(gpu, monkeypatch, name):
     assert "streamed" in placements(plan).values()
 
 
+def test_a_model_that_bitsandbytes_loaded_onto_the_device_stays_and_the_rest_is_placed(gpu):
+    pipe = heavy_wan(experts=1)
+    pipe.transformer.register_to_config(quantization_config={"load_in_4bit": True})
+    with gpu:
+        pipe.transformer.to(torch.device("cuda", 0))
+        assert placements(place(pipe, **SIZE))["transformer"] == "resident"
+        assert all(gpu.holds(x) for x in (*pipe.vae.parameters(), *pipe.text_encoder.parameters()))
+
+
 @pytest.mark.parametrize(
     "offload",
     [
