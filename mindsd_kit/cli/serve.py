@@ -1,6 +1,5 @@
 """`mindsd serve`."""
 
-import os
 import socket
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,10 +37,10 @@ def serve(
     """Serve a model over HTTP, with OpenAI's API for images and videos. Flags such as --steps are the defaults."""
     from mindsd_kit.config import load_config
     from mindsd_kit.config.checked import BadKey
-    from mindsd_kit.serve.settings import API_KEY_VARIABLE, Limits, ServerSettings, is_loopback
+    from mindsd_kit.serve.settings import API_KEY_VARIABLE, Limits, ServerSettings, api_key, is_loopback
     from mindsd_kit.serve.store import folder_held
 
-    if not (api_key := os.environ.get(API_KEY_VARIABLE, "").strip() or None) and not is_loopback(host):
+    if not (key := api_key()) and not is_loopback(host):
         raise ArgumentError(f"--host {host} lets other machines in; set {API_KEY_VARIABLE} to the key they must send")
     if len(requests) > 1:
         raise ArgumentError("--seed is the default of each request here; give it once")
@@ -69,7 +68,7 @@ def serve(
     with _bound(host, port) as listener, folder_held(settings.output):
         from mindsd_kit.serve import server
 
-        server.run(settings, listener, api_key)
+        server.run(settings, listener, key)
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -24,7 +24,7 @@ from mindsd_kit.loading.spec import ModelSpec
 from mindsd_kit.serve import upstream
 from mindsd_kit.serve.api import create_app
 from mindsd_kit.serve.messages import Failure, Job, Made, ReplicaLost
-from mindsd_kit.serve.settings import API_KEY_VARIABLE, ServerSettings
+from mindsd_kit.serve.settings import API_KEY_VARIABLE, ServerSettings, api_key
 
 logger = logging.getLogger("ray.serve")
 
@@ -209,7 +209,7 @@ class Gateway:
 
     def __init__(self, settings: ServerSettings, handle: Any) -> None:
         upstream.keep_replica_on_node_address()
-        if not (key := os.environ.get(API_KEY_VARIABLE, "").strip()):
+        if not (key := api_key()):
             raise ArgumentError(f"Serve's proxies may listen on any address, so set {API_KEY_VARIABLE} on the cluster")
         self._app = create_app(settings, RayReplicas(handle), key)
 

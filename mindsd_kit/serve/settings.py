@@ -1,6 +1,7 @@
 """What a server is started with, and the limits that it puts on requests."""
 
 import ipaddress
+import os
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,11 @@ class ServerSettings(Checked):
         if (ranks := config.ulysses * (2 if config.guidance_parallel else 1)) == 1 and config.shard_weights:
             raise ArgumentError("shard_weights needs a replica of several ranks; add --ulysses or --guidance-parallel")
         return ranks
+
+
+def api_key() -> str | None:
+    """A secret that comes from a file often ends in a newline."""
+    return os.environ.get(API_KEY_VARIABLE, "").strip() or None
 
 
 def is_loopback(host: str | None) -> bool:

@@ -75,7 +75,7 @@ class FastDecoder:
         if not tried:
             return z.dtype, f"in {_name(z.dtype)}"
         dtype, psnr = max(tried.items(), key=lambda item: item[1])
-        # DecodeRanks must agree, also on which type it is.
+        # Ranks must agree, also on which type it is.
         is_agreed = ranks.least(len(tried)) == -ranks.least(-len(tried))
         if ranks.least(psnr) >= trials.LEAST_PSNR and is_agreed:
             return dtype, f"in {_name(dtype)} ({psnr:.0f} dB against float32 on the first frames)"

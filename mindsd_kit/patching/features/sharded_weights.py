@@ -49,7 +49,7 @@ def check_shard_count(name: str, model: object, config: Config) -> None:
 
 def can_shard_8_bits() -> bool:
     """FP8 weights are stored as integers too."""
-    return not torch.__version__ < OLDEST_TORCH_FOR_INT8
+    return torch.__version__ >= OLDEST_TORCH_FOR_INT8
 
 
 def check_8_bits(name: str) -> None:
