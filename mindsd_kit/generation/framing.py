@@ -17,7 +17,7 @@ from mindsd_kit.loading.spec import MAX_FRAMES
 
 logger = logging.getLogger("mindsd_kit.notes")
 
-SizeCheck = Callable[[dict[str, Any]], None]  # It may refuse a width, height and frames before inputs are resized.
+SizeCheck = Callable[[dict[str, Any]], None]  # It may refuse the size and frames that inputs are about to be given.
 
 
 def check_size(request: Request, recipe: Recipe) -> None:
@@ -84,7 +84,7 @@ def set_size(
     )
     arguments["width"], arguments["height"] = size
     if check is not None:
-        check({"width": size[0], "height": size[1], "frames": arguments.get("num_frames")})
+        check({"width": size[0], "height": size[1], "frames": len(arguments.get("video", ())) if remakes else 1})
     is_asked = bool(request.width and request.height)
     if is_asked and _differs(image, size):
         logger.warning(

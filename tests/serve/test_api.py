@@ -293,6 +293,8 @@ def test_uploads_and_loras_by_name(serving, tmp_path, monkeypatch):
             assert client.videos.download_content(video.id).content == Path("a.mp4").read_bytes()
         with pytest.raises(openai.BadRequestError, match="the upload cannot be read"):
             client.videos.create(prompt="a cat", input_reference=Path("video.mp4").read_bytes()[:200])
+        cut_off = Job(Request(prompt="a cat"), ".mp4", True, {"video": Path("video.mp4").read_bytes()[:200]})
+        assert client.replica.worker.check(cut_off).message.startswith("video video.mp4 cannot be read")
         monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("resized a frame"))
         client.replica.worker._limits = Limits(pixels=10**6)
         job = Job(Request(prompt="a cat", width=2048), ".mp4", True, {"video": Path("video.mp4").read_bytes()})
@@ -308,6 +310,11 @@ def test_a_model_that_needs_a_picture_is_warmed_up_and_gets_the_upload(serving, 
     settings = ServerSettings(spec=ModelSpec(str(tmp_path / "i2v"), device="cpu"), defaults=defaults)
     with serving(worker=Worker(settings), settings=settings) as client:
         client.images.edit(prompt="a cat", image=picture("blue"), model="i2v")
+        client.replica.worker._limits = Limits(pixels=16 * 16 * 5)  # less than the model's usual length
+        short = Job(
+            Request(prompt="a cat", height=16, width=16), ".mp4", True, {"image": picture("blue")}, seconds=0.25
+        )
+        assert client.replica.worker.check(short)["frames"] == 5
     found = [(call["num_inference_steps"], call["image"].getpixel((0, 0))) for call in seen]
     assert found == [(2, (128, 128, 128)), (3, (0, 0, 255))]
     with pytest.raises(MindsdError, match="divisible by 16"):
