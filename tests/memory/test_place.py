@@ -120,6 +120,8 @@ def test_streamed_blocks_need_no_more_graphs_than_resident_ones(monkeypatch):
             assert torch.equal(run(pipe), expected())
         graphs.append(counter.frame_count)
     assert graphs[1] == graphs[0] > 0
+    if torch.__version__ >= "2.13":  # torch 2.9 compiles again once a block's input is no longer a view.
+        assert graphs == [1, 1]
 
 
 def test_an_interrupted_pass_and_a_new_plan_leave_nothing_behind(gpu):
